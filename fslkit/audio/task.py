@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fslkit._hub import model_folder, whisper_folder
 from fslkit._messages import require, unknown
 from fslkit.audio.collator import DataCollatorSpeechSeq2SeqWithPadding
 from fslkit.audio.extractor import AudioFeatureExtractor
@@ -104,17 +105,16 @@ def load_whisper(settings: Settings) -> tuple[Any, Any]:
     """The pretrained model in float32, and its processor set to transcribe."""
     transformers, name = require("transformers", "audio"), settings.speech_model
     try:
-        if transformers.AutoConfig.from_pretrained(name).model_type != "whisper":
-            raise ValueError("it is another kind of model")
+        config = transformers.AutoConfig.from_pretrained(model_folder(name, ["config.json"]))
+        if config.model_type != "whisper":  # before its weights are downloaded
+            raise ValueError(f"{name!r} is another kind of model than Whisper.")
+        folder = whisper_folder(name)
         model = transformers.WhisperForConditionalGeneration.from_pretrained(
-            name, dtype=torch.float32, use_safetensors=True
+            folder, dtype=torch.float32, use_safetensors=True
         )
-        processor = transformers.WhisperProcessor.from_pretrained(name)
+        processor = transformers.WhisperProcessor.from_pretrained(folder)
     except (OSError, ValueError) as error:
-        raise ValueError(
-            f"Setting speech_model={name!r} must name a Whisper model's folder, or one that the "
-            f"Hugging Face Hub can deliver: {str(error).splitlines()[0]}"
-        ) from error
+        raise ValueError(f"Setting speech_model: {str(error).splitlines()[0]}") from error
     # A folder from save_pretrained lacks the table of British spellings that `normalize` reads.
     tokenizer = processor.tokenizer
     tokenizer.english_spelling_normalizer = tokenizer.english_spelling_normalizer or {}

@@ -21,11 +21,15 @@ def features(path: Path, *, out: Path, speech_model: str | None = None) -> None:
     speech_model
         A model's name or folder, to use its settings. The default is Whisper's usual 80 bins.
     """
+    from fslkit._hub import model_folder
     from fslkit._messages import require
     from fslkit.audio.folder import extract_folder
 
     whisper = require("transformers", "audio").WhisperFeatureExtractor
-    processor = whisper.from_pretrained(speech_model) if speech_model else whisper()
+    processor = whisper()
+    if speech_model:
+        folder = model_folder(speech_model, ["preprocessor_config.json"], ["processor_config.json"])
+        processor = whisper.from_pretrained(folder)
     report = extract_folder(path, out, processor)
     print(f"{out}: {report.written} written, {report.skipped} already done.")
     for failure in report.failures:

@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fslkit._files import write_text
+from fslkit._hub import model_folder, whisper_folder
 from fslkit._messages import require
 from fslkit.lab._notebooks import SHIPPED, read_notebook
 
-MODELS = {
-    "openai/whisper-tiny": ["*.json", "*.txt", "model.safetensors"],
-    "openai-community/gpt2": ["tokenizer.json"],
-}
 _SOLUTION = re.compile(r"^([ \t]*).*BEGIN SOLUTION(?s:.*?)END SOLUTION.*$", re.MULTILINE)
 _STUBS = {"code": r"\1# YOUR CODE HERE\n\1raise NotImplementedError()"}
 _LESSON_LINK = re.compile(r'href="([\w-]+)\.ipynb')
@@ -107,14 +104,8 @@ def write_course(folder: Path, files: dict[str, str], *, overwrite: bool) -> lis
 
 def fetch_models() -> Path:
     """Download what the lessons need from the Hugging Face Hub, and return the cache's folder."""
-    from huggingface_hub import constants, snapshot_download
+    from huggingface_hub import constants
 
-    for name, patterns in MODELS.items():
-        try:
-            snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"])
-        except Exception as error:  # the Hub's client passes on its HTTP library's errors
-            raise OSError(
-                f"Could not fetch {name} ({type(error).__name__}). Check the connection and that "
-                f"{constants.HF_HUB_CACHE} is writable, or copy that folder from another machine."
-            ) from error
+    whisper_folder("openai/whisper-tiny")
+    model_folder("openai-community/gpt2", ["tokenizer.json"])
     return Path(constants.HF_HUB_CACHE)

@@ -6,6 +6,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from fslkit._hub import model_folder
+
 DEFAULT_TOKENIZER = "openai-community/gpt2"
 
 
@@ -64,7 +66,7 @@ def _find(name: str | os.PathLike[str]) -> Path:
     if path.is_dir():
         path = path / "tokenizer.json"
     elif isinstance(name, str) and not path.exists() and _could_be_a_model(name):
-        return _download(name)
+        path = model_folder(name, ["tokenizer.json"]) / "tokenizer.json"
     if not path.is_file():
         raise FileNotFoundError(
             f"There is no tokenizer at {path}. Put the model's tokenizer.json there."
@@ -75,19 +77,6 @@ def _find(name: str | os.PathLike[str]) -> Path:
 def _could_be_a_model(name: str) -> bool:
     looks_local = name.endswith(".json") or name.count("/") > 1 or "\\" in name
     return name[:1].isalnum() and not looks_local
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, "tokenizer.json"))
-    except Exception as error:  # the hub's errors share no base with those of its HTTP client
-        raise OSError(
-            f"{name!r} is not a file here, and its tokenizer.json could not be fetched from "
-            f"Hugging Face ({type(error).__name__}). Check the name and the connection, "
-            "or give the path of a tokenizer.json."
-        ) from error
 
 
 def _read(path: Path) -> Tokenizer:

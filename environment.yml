@@ -30,6 +30,7 @@ dependencies:
       - tokenizers>=0.20
       - huggingface-hub>=0.26
       - pooch>=1.8
+      - lazy-loader>=0.4
       - jupyterlab>=4.2
       - ipykernel>=6.29
       - ipywidgets>=8.1

@@ -1,4 +1,4 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Reading text as people save it, and writing files so that a crash never leaves half of one."""
 
 import os
 import uuid
@@ -27,9 +27,21 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         temporary.write_text(text, encoding="utf-8", newline="\n")
 
 
-def encoding_of(raw: bytes) -> str:
-    """How an editor saved this text: UTF-16 if it has that mark, and otherwise UTF-8."""
-    return "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+def read_text(
+    path: str | os.PathLike[str], max_mb: int, if_too_large: str, errors: str = "strict"
+) -> str:
+    """Text as an editor saves it: UTF-16 if it has that mark, and otherwise UTF-8."""
+    with open(path, "rb") as file:
+        raw = file.read(max_mb * 10**6 + 1)
+    if len(raw) > max_mb * 10**6:
+        raise ValueError(f"{path} is larger than {max_mb} MB. {if_too_large}")
+    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return raw.decode(encoding, errors)
+    except UnicodeDecodeError as error:  # a guess at the code page would garble some languages
+        line = raw.count(b"\n", 0, error.start) + 1
+        kind = "CSV UTF-8" if Path(path).suffix == ".csv" else "UTF-8"  # as Excel calls it
+        raise ValueError(f"{path}, line {line}, is not UTF-8. Save it as {kind}.") from None
 
 
 def as_spreadsheet_text(value: object) -> object:

@@ -83,16 +83,7 @@ def finish_run(
         writer.write_tables(timeline=pd.DataFrame(coordinator.timeline, columns=columns))
     if log.tensors:
         writer.write_tensors(log.tensors)
-    record = describe_run(
-        writer.path,
-        plan.settings,
-        plan.task,
-        summary,
-        history,
-        _validations(history),
-        plan.task.data_info,
-        parent,
-    )
+    record = describe_run(plan.settings, plan.task, summary, history, _validations(history), parent)
     save_model(state, writer.path / MODEL, record)
     writer.finish(summary)
     run = load_run(writer.path)

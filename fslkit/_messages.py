@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import json
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -18,11 +19,29 @@ def unknown(kind: str, name: object, known: Iterable[str], *, listing: bool = Tr
     return text
 
 
+def printable(value: object) -> str:
+    """One line, with no control characters for a terminal to obey."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(value))
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install the extra that brings it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(
-            f'This needs {module}. In the fslkit folder, run: pip install ".[{extra}]"'
-        ) from error
+        raise ImportError(f"This needs {module}. {_how_to_install(extra)}") from error
+
+
+def _how_to_install(extra: str) -> str:
+    """Name the wheel or the repository that this fslkit came from, as pip noted it (PEP 610)."""
+    from importlib import metadata  # slow to import
+
+    installed = next(iter(metadata.distributions(name="fslkit")), None)
+    origin = json.loads(installed and installed.read_text("direct_url.json") or "{}")
+    if "vcs_info" in origin:
+        source = "{vcs}+{url}@{commit_id}".format(url=origin["url"], **origin["vcs_info"])
+    elif "archive_info" in origin:
+        source = origin["url"]
+    else:
+        return f'In the fslkit folder, run: pip install ".[{extra}]"'
+    return f'Run: pip install "fslkit[{extra}] @ {source}"'

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,13 +22,11 @@ _MODALITIES = {"rain": "time-series", "speech": "audio"}
 
 
 def describe_run(
-    run_path: Path,
     settings: Settings,
     task: Task,
     summary: dict[str, Any],
     history: pd.DataFrame,
     checkpoints: list[dict[str, Any]],
-    data_info: list[dict[str, Any]],
     parent: p.ModelRecord | None,
 ) -> p.ModelRecord:
     """Everything but the tensors and their hash, which `save_model` adds."""
@@ -47,7 +44,7 @@ def describe_run(
     simulated = bool(task.clients)  # a real server has no data, and takes clients as they come
     setup = f"{settings.method} on {settings.engine if simulated else 'joined clients'}"
     origin.training_environment = _machine.environment(device, setup)
-    _describe_data(origin, settings, task, data_info)
+    _describe_data(origin, settings, task)
     _describe_training(origin, settings, task, summary, history, checkpoints)
     _describe_descent(origin, settings, task, parent)
 
@@ -56,7 +53,7 @@ def describe_run(
     origin.reproducibility = p.ReproducibilityInfo(
         random_seed=settings.seed,
         environment_hash=_hash([origin.training_environment.model_dump(), np.__version__]),
-        data_hash=_hash([data.get("hash") for data in data_info]) if data_info else "",
+        data_hash=_hash([data.get("hash") for data in task.data_info]) if task.data_info else "",
         code_version=_machine.code_version(),
         config_hash=about.config_hash,
         deterministic=simulated and device.type == "cpu",
@@ -123,9 +120,8 @@ def _spec(seen: dict[str, Any], source: str, result: str) -> p.ModalitySpec:
     )
 
 
-def _describe_data(
-    origin: p.ModelProvenance, settings: Settings, task: Task, sets: list[dict[str, Any]]
-) -> None:
+def _describe_data(origin: p.ModelProvenance, settings: Settings, task: Task) -> None:
+    sets = task.data_info
     credits = {data["credit"]: data.get("source") for data in sets if data.get("credit")}
     for credit, source in credits.items():
         origin.add_citation(p.Citation(citation_type="dataset", title=credit, url=source))

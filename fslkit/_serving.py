@@ -15,9 +15,9 @@ from tqdm import tqdm
 from ._files import replacing
 from ._finish import finish_run, reporting_progress, running
 from ._tasks import build_plan, load_plugins
-from ._worker import READING, check_rebuildable
+from ._worker import check_rebuildable
 from .runs import Run, RunWriter
-from .settings import Settings, resolve_settings
+from .settings import READING, Settings, resolve_settings
 from .split.checkpoints import load_checkpoint
 from .split.connection import Say
 from .split.coordinator import Progress
@@ -73,7 +73,7 @@ def serve(
         say(_invitation(hub.start(host, port, tls), hub.token, chosen))
         served.run()
         plan.task.data_info = served.data_info()
-        served.writer.write_tables(clients=served.client_table())
+        served.writer.write_tables(clients=served.bulletin.client_table())
         run = finish_run(served, parent, plugins)
     with suppress(OSError):
         key_file.unlink()

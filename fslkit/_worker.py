@@ -14,14 +14,13 @@ from queue import SimpleQueue
 from typing import Any
 
 from ._tasks import build_plan, load_plugins
-from .settings import Settings
+from .settings import READING, Settings
 from .split.connection import Connection
 from .split.hosting import host_on_threads
 from .split.plan import Plan
 from .split.tree import pack_tree, unpack_tree
 
 NAMED = ("task", "codec", "gradient_codec", "sync_codec")  # what a client builds for itself
-READING = ("columns", "units", "timezone", "date_order")
 Failure = tuple[int, str, str, str]  # the client, and the error's type, message and traceback
 
 

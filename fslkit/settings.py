@@ -10,12 +10,12 @@ from typing import Any, Literal
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from ._files import encoding_of
+from ._files import read_text
 from ._messages import unknown
 
 __all__ = ["PRESETS", "Settings", "read_toml", "resolve_settings"]
 
-MAX_FILE_BYTES = 1_000_000
+MAX_FILE_MB = 1
 
 PRESETS: dict[str, dict[str, Any]] = {
     "lean": {
@@ -47,9 +47,9 @@ TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 
+READING = ("columns", "units", "timezone", "date_order")  # how a station file is read
 # What a client that joins sets for itself. The server sets the rest.
-JOIN_SETTINGS: tuple[str, ...] = ("data", "columns", "units", "timezone", "date_order")
-JOIN_SETTINGS += ("plugins", "device", "threads", "join_timeout")
+JOIN_SETTINGS = ("data", *READING, "plugins", "device", "threads", "join_timeout")
 
 MethodName = Literal[
     "splitfed", "splitfed_v1", "u_shaped", "local_loss", "fedavg", "central", "local"
@@ -190,16 +190,9 @@ def _storable(value: Any) -> Any:
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Read a TOML file as editors save it: UTF-8 with or without a mark, or UTF-16."""
-    with open(path, "rb") as file:
-        raw = file.read(MAX_FILE_BYTES + 1)
-    if len(raw) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is larger than 1 MB, so it is not a settings file.")
+    text = read_text(path, MAX_FILE_MB, "It cannot be a settings file.")
     try:
-        text = raw.decode(encoding_of(raw))
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}.") from None
     except RecursionError:

@@ -3,6 +3,7 @@
 Each line is one promise. This only ever adds lines, so that nothing is withdrawn by accident.
 """
 
+import ast
 import importlib
 import inspect
 from pathlib import Path
@@ -40,8 +41,17 @@ def members(label, value):
                 yield from parameters(f"{label}.{name}", function)
 
 
+def imported_by(path):
+    """(module, name) for whatever a notebook takes from inside the package."""
+    code = "\n".join(cell.source for cell in read_notebook(path).cells if cell.cell_type == "code")
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("fslkit."):
+            yield from ((node.module, alias.name) for alias in node.names)
+
+
 def surface():
-    for module in (fslkit, *(getattr(fslkit, part) for part in fslkit._PARTS)):
+    parts = sorted(set(dir(fslkit)) - set(fslkit.__all__))
+    for module in (fslkit, *(getattr(fslkit, part) for part in parts)):
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
     yield from (f"preset {name}" for name in PRESETS)
@@ -53,6 +63,8 @@ def surface():
         if path.stem == "experiment":  # another test keeps these equal to the settings
             names -= set(Settings.model_fields)
         yield from (f"notebook {path.stem} {name}" for name in names)
+        for module, name in imported_by(path):  # students keep their copies of a lesson
+            yield from members(f"{module}.{name}", getattr(importlib.import_module(module), name))
     file = fsl_pb2.DESCRIPTOR
     for method in file.services_by_name["FSLService"].methods:
         yield f"rpc {method.full_name}({method.input_type.name}) {method.output_type.name}"

@@ -1,12 +1,15 @@
 import importlib
+import json
 import pkgutil
 import re
 import subprocess
 import sys
+import warnings
 
 import pytest
 
 import fslkit.cli
+from fslkit._messages import require
 from fslkit.cli import COMMANDS, main
 
 
@@ -42,6 +45,49 @@ def test_an_error_is_a_sentence(error, monkeypatch, capsys):
     monkeypatch.setenv("FSLKIT_DEBUG", "1")
     with pytest.raises(error):
         main(["lessons"])
+
+
+def test_a_slip_in_a_plugin_names_its_line(tmp_path, capsys):
+    plugin = tmp_path / "mine.py"
+    plugin.write_text("import fslkit\nfslkit.register_task('slip', lambda: {}['clients'])\n")
+    with pytest.raises(SystemExit):
+        main(["train", "--task", "slip", "--plugins", str(plugin)])
+    assert capsys.readouterr().err.startswith(f"fslkit: KeyError in {plugin}, line 2: 'clients'.")
+
+
+def test_a_missing_file_is_named_with_no_error_number(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--config", str(tmp_path / "none.toml")])
+    said = capsys.readouterr().err
+    assert said.startswith(f"fslkit: Cannot use {tmp_path / 'none.toml'}") and "Errno" not in said
+
+
+def test_a_warning_is_a_sentence(monkeypatch, capsys):
+    def lessons():
+        warnings.warn("Mind this.", stacklevel=1)
+
+    monkeypatch.setattr(importlib.import_module("fslkit.cli.lessons"), "lessons", lessons)
+    main(["lessons"])
+    assert capsys.readouterr().err == "Warning: Mind this.\n"
+
+
+@pytest.mark.parametrize(
+    ("origin", "source"),
+    [
+        ({"url": "file:///a/fslkit", "dir_info": {}}, ".[ray]"),
+        ({"url": "file:///a/k.whl", "archive_info": {}}, "fslkit[ray] @ file:///a/k.whl"),
+        (
+            {"url": "file:///a/kit", "vcs_info": {"vcs": "git", "commit_id": "c0"}},
+            "fslkit[ray] @ git+file:///a/kit@c0",
+        ),
+    ],
+)
+def test_the_install_command_names_where_fslkit_came_from(origin, source, tmp_path, monkeypatch):
+    (tmp_path / "fslkit-1.dist-info").mkdir()
+    (tmp_path / "fslkit-1.dist-info" / "direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match=re.escape(f'pip install "{source}"')):
+        require("no_such_module", "ray")
 
 
 def test_a_misspelt_command_suggests_the_nearest(capsys):

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from .._files import encoding_of
+from .._files import read_text
 
-MAX_BYTES = 100_000_000
+MAX_MB = 100
 MAX_TITLE_LINES = 20
 SPLITS = ("train", "validation", "test")
 # Each column's other spellings, among them those of Common Voice and Hugging Face's AudioFolder.
@@ -58,16 +58,7 @@ def read_transcripts(path: Path) -> list[Clip]:
 
 
 def _decode(path: Path) -> str:
-    with open(path, "rb") as file:
-        raw = file.read(MAX_BYTES + 1)
-    if len(raw) > MAX_BYTES:
-        raise ValueError(f"{path} is larger than 100 MB. List fewer clips.")
-    try:
-        text = raw.decode(encoding_of(raw))
-    except UnicodeDecodeError as error:
-        # Transcripts come in any language, so a guess at the code page would garble some.
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}, is not UTF-8. Save it as CSV UTF-8.") from None
+    text = read_text(path, MAX_MB, "List fewer clips.")
     return text.rstrip("\x1a").replace("\0", "")  # old exports end or pad with these
 
 

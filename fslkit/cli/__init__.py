@@ -5,9 +5,14 @@ import importlib
 import io
 import os
 import sys
+import traceback
+import warnings
 from collections.abc import Sequence
+from typing import Annotated
 
-from cyclopts import App
+from cyclopts import App, Parameter
+
+Flag = Annotated[bool, Parameter(negative=(), show_default=False)]  # with no --no-NAME twin
 
 # The overview shows these lines, so that it has nothing to import.
 COMMANDS = {
@@ -49,10 +54,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # A console may lack "ü" or "°", and a pipe should not hold back a server's lines.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        _app(words[0] if words else None)(words)
-    except (ValueError, OSError, ImportError, RuntimeError) as error:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: print(f"Warning: {text}", file=sys.stderr)
+            _app(words[0] if words else None)(words)
+    except BrokenPipeError:  # the reader has seen enough, as in `fslkit predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(1) from None
+    except Exception as error:
         if os.environ.get("FSLKIT_DEBUG"):
             raise
-        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        print(f"fslkit: {DISK_FULL if is_full else error}", file=sys.stderr)
+        print(f"fslkit: {_sentence(error)}", file=sys.stderr)
         raise SystemExit(1) from None
+
+
+def _sentence(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DISK_FULL
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot use {error.filename}: {error.strerror}. Check the path."
+    if isinstance(error, ValueError | OSError | ImportError | RuntimeError):
+        return str(error)
+    # Anything else is a slip in code, most likely a plugin's, so its place is what helps.
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"{type(error).__name__} in {place.filename}, line {place.lineno}: "
+        f"{str(error).rstrip('.')}. Set FSLKIT_DEBUG=1 for the traceback."
+    )

@@ -1,7 +1,5 @@
 """`fslkit download`: hourly station data from KNMI or Open-Meteo."""
 
-import sys
-import warnings
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -46,13 +44,11 @@ def download(
     if place if provider == "knmi" else station:
         raise ValueError("Use --station with knmi, and --place with open-meteo.")
     out = out or Path("data", provider)
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda text, *_, **__: print(f"Warning: {text}", file=sys.stderr)
-        if provider == "knmi":
-            stations = [name.strip() for names in station or [] for name in names.split(",")]
-            files = download_knmi(out, stations, start=start, end=end, url=url)
-        else:
-            files = download_open_meteo(out, _places(place or []), start=start, end=end, url=url)
+    if provider == "knmi":
+        stations = [name.strip() for names in station or [] for name in names.split(",")]
+        files = download_knmi(out, stations, start=start, end=end, url=url)
+    else:
+        files = download_open_meteo(out, _places(place or []), start=start, end=end, url=url)
     credit = data_credit(out)
     print(f"Wrote {', '.join(files)} to {out}.")
     print(f"{credit['credit']} Licence: {credit['licence']}.")

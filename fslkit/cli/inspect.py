@@ -1,11 +1,8 @@
 """`fslkit inspect`: what a model file says of itself."""
 
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter
-
-Flag = Annotated[bool, Parameter(negative="")]
+from fslkit.cli import Flag
 
 
 def inspect(

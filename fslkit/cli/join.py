@@ -2,10 +2,9 @@
 
 import os
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import Parameter
-
+from fslkit.cli import Flag
 from fslkit.cli._settings import with_settings
 from fslkit.settings import JOIN_SETTINGS
 
@@ -18,7 +17,7 @@ def join(
     shard: str | None = None,
     name: str | None = None,
     token: str | None = None,
-    insecure: Annotated[bool, Parameter(negative=(), show_default=False)] = False,
+    insecure: Flag = False,
     **settings: Any,
 ) -> None:
     """Train with a server, which chooses the settings. The readings stay on this machine.

@@ -1,9 +1,6 @@
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter
-
-Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
+from fslkit.cli import Flag
 
 
 def lessons(
@@ -48,4 +45,6 @@ def lessons(
     if fetch_models:
         cache = _course.fetch_models()
         print(f"The models are in {cache}")
-        print("To use them with no network, set HF_HUB_CACHE to that folder and HF_HUB_OFFLINE=1.")
+        print(
+            "The lessons now need no network. Other accounts can set HF_HUB_CACHE to that folder."
+        )

@@ -1,7 +1,5 @@
 """`fslkit pack`: decisions in, token-bounded requests out."""
 
-import sys
-import warnings
 from pathlib import Path
 
 
@@ -45,18 +43,16 @@ def pack(
     """
     from fslkit import packing
 
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda text, *_, **__: print(f"Warning: {text}", file=sys.stderr)
-        counts = packing.pack_file(
-            file,
-            out,
-            tokenizer,
-            max_input_tokens,
-            prompt_reserve_tokens=prompt_reserve_tokens,
-            split=split,
-            rejects=rejects,
-            progress=progress,
-        )
+    counts = packing.pack_file(
+        file,
+        out,
+        tokenizer,
+        max_input_tokens,
+        prompt_reserve_tokens=prompt_reserve_tokens,
+        split=split,
+        rejects=rejects,
+        progress=progress,
+    )
     print(
         f"Wrote {out}: decisions {counts['decisions']:,}, requests {counts['requests']:,} "
         f"({counts['multi_question_requests']:,} with several questions)."

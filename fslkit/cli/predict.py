@@ -6,9 +6,10 @@ from typing import Any
 
 from fslkit._files import write_text
 from fslkit.cli._settings import with_settings
+from fslkit.settings import READING
 
 
-@with_settings(only=("columns", "units", "timezone", "date_order"))
+@with_settings(only=READING)
 def predict(
     run: Path, file: str, /, *, out: Path | None = None, station: str | None = None, **settings: Any
 ) -> None:

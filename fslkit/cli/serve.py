@@ -7,13 +7,12 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from fslkit.cli._settings import from_flags, print_report, with_settings
-from fslkit.settings import resolve_settings
+from fslkit.settings import READING, resolve_settings
 
-_OF_DATA = ("data", "columns", "units", "timezone", "date_order")
 _OF_SIMULATIONS = ("engine", "ray_address", "link", "real_time", "client_gflops", "server_gflops")
 
 
-@with_settings(but=_OF_DATA + _OF_SIMULATIONS)
+@with_settings(but=("data", *READING, *_OF_SIMULATIONS))
 def serve(
     *,
     clients: int | None = None,

@@ -1,7 +1,6 @@
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter
+from fslkit.cli import Flag
 
 
 def sweep(
@@ -12,7 +11,7 @@ def sweep(
     workers: int | None = None,
     ray_address: str | None = None,
     timeout: int | None = None,
-    dry_run: Annotated[bool, Parameter(negative=(), show_default=False)] = False,
+    dry_run: Flag = False,
 ) -> None:
     """Run a grid of settings and seeds, and gather one table. Run it again to resume.
 

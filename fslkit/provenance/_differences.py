@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fslkit.provenance._report import Row, printable, summary, tensor_rows
+from fslkit._messages import printable
+from fslkit.provenance._report import Row, summary, tensor_rows
 from fslkit.provenance.header import FilePath, Layout, model_path, open_model, read_header
 from fslkit.provenance.record import ModelRecord
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from fslkit._messages import printable
 from fslkit.provenance._fields import method_text
 
 if TYPE_CHECKING:
@@ -95,11 +96,6 @@ def _join(*parts: object) -> str:
 
 def _shape(shape: Sequence[int | None]) -> str:
     return " x ".join("any" if size is None else str(size) for size in shape) or "scalar"
-
-
-def printable(value: object) -> str:
-    """One line, with no control characters for a terminal to obey."""
-    return "".join(letter if letter.isprintable() else " " for letter in str(value))
 
 
 def as_text(rows: Sequence[Row]) -> str:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from .._messages import printable
 from . import fsl_pb2 as wire
 from .client import Client
 from .fsl_pb2_grpc import FSLServiceStub
@@ -107,7 +108,7 @@ class Connection:
                 if error.code() == Status.UNAUTHENTICATED and self.patience:
                     raise Forgotten("The server does not know this client.") from None
                 if error.code() not in PASSING or not self.patience:
-                    raise ConnectionError(printable(error.details() or "")) from None
+                    raise ConnectionError(printable((error.details() or "")[:1000])) from None
             except Unreachable:
                 pass
             self._pause()
@@ -194,8 +195,3 @@ class Conversation:
     def _report(self, kind: str, content: Any) -> None:
         request = wire.ReportRequest(kind=kind, content=pack_tree(content))
         self.connection.stub.Report(request, CALL_SECONDS, self.metadata)
-
-
-def printable(text: str) -> str:
-    """A peer's words go to a terminal, where control characters would act."""
-    return "".join(letter if letter.isprintable() else " " for letter in text[:1000])

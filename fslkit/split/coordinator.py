@@ -9,7 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from ..runs import RunWriter
-from ..settings import Settings
+from ..settings import JOIN_SETTINGS, Settings
 from . import fsl_pb2 as wire
 from .meter import GRPC_PREFIX, reply_kinds, request_kinds
 from .peer import Peer
@@ -25,9 +25,9 @@ LOG_SECONDS = 2.0
 
 # What concerns one machine alone. The other settings go to each client as it joins.
 LOCAL_SETTINGS = {
-    *("data", "columns", "units", "timezone", "date_order", "init_from", "plugins", "preset"),
-    *("out", "overwrite", "resume", "engine", "ray_address", "device", "threads", "record"),
-    *("link", "real_time", "checkpoint_seconds", "join_timeout", "log_step_details"),
+    *JOIN_SETTINGS,
+    *("init_from", "preset", "out", "overwrite", "resume", "engine", "ray_address", "record"),
+    *("link", "real_time", "checkpoint_seconds", "log_step_details"),
 }
 
 

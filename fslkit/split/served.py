@@ -5,14 +5,15 @@ import time
 from contextlib import suppress
 from typing import Any
 
-import pandas as pd
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
+from .._messages import printable
 from . import fsl_pb2 as wire
+from .bulletin import Bulletin
 from .checkpoints import Checkpoints
 from .choices import Exchange
-from .connection import Say, printable
+from .connection import Say
 from .coordinator import POLL_SECONDS, Coordinator, shared_settings
 from .meter import GRPC_PREFIX
 from .peer import NO_ORDER, Peer
@@ -21,9 +22,7 @@ from .reports import Inspector
 from .roster import Roster, Seat, listed
 from .transport import KEEPALIVE, SERVER_OPTIONS, Answer, Event, Hub
 
-MAX_EVENTS = 1000  # kept for the summary
 STATUS_SECONDS = 1.0
-NOTICE_SECONDS = 10.0  # a round that waits this long says for whom
 REPORT_BYTES = 32 * 2**20
 
 
@@ -52,7 +51,7 @@ class Served(Coordinator):
         self.unclaimed = (0, 0)  # bytes of those who asked for the settings and have yet to join
         self.ended_at: float | None = None
         self.is_whole = True  # false while the state is part-way through a change
-        self._told, self._waiting, self._next_status, self._progress = 0, "", 0.0, (0, 0.0)
+        self.bulletin, self._next_status = Bulletin(self.server, self.roster, say), 0.0
 
     def run(self) -> None:
         self.start_stopwatch()
@@ -245,45 +244,12 @@ class Served(Coordinator):
             self.count_reply(peer, seat.reply, len(raw))
 
     def _tell(self) -> None:
-        server, events = self.server, self.log.events
-        for sentence in events[self._told :]:
-            self.say(sentence)
-        del events[MAX_EVENTS:]
-        self._told = len(events)
-        if server.now < self._next_status:
-            return
-        self._next_status = server.now + STATUS_SECONDS
-        with suppress(PermissionError):  # Windows, while a watcher has the file open
-            self.writer.write_tables(clients=self.client_table())
-        if self._progress[0] != self.log.finished_epochs or self.roster.paused_at is not None:
-            self._progress = self.log.finished_epochs, server.now
-        waiting = ""
-        if self.roster.paused_at is not None:
-            waiting = self.roster.waiting_for()
-        elif server.parked and server.now - self._progress[1] > NOTICE_SECONDS:
-            slow = [p.name for p in server.peers if p.live and p.index not in server.parked]
-            waiting = f"Waiting for {listed(slow)}."
-        if waiting and waiting != self._waiting:
-            self.say(waiting)
-        self._waiting = waiting
-
-    def client_table(self) -> pd.DataFrame:
-        rows = [
-            (p.name, self._state(p), min(p.epoch, self.settings.epochs), p.steps)
-            + (self.seats[p.index].round_trip_ms, self.log.meter.by_client[p.name].total())
-            for p in self.server.peers
-        ]
-        columns = ["client", "state", "epoch", "step", "round_trip_ms", "bytes"]
-        return pd.DataFrame(rows, columns=columns)
-
-    def _state(self, peer: Peer) -> str:
-        if peer.tested:
-            return "finished"
-        if self.seats[peer.index].held is not None or (
-            peer.live and peer.index in self.server.parked
-        ):
-            return "waiting"
-        return "working" if peer.live else "away"
+        self.bulletin.tell_events()
+        if self.server.now >= self._next_status:
+            self._next_status = self.server.now + STATUS_SECONDS
+            with suppress(PermissionError):  # Windows, while a watcher has the file open
+                self.writer.write_tables(clients=self.bulletin.client_table())
+            self.bulletin.tell_who_is_awaited()
 
     def extras(self) -> dict[str, Tensor]:
         """Shards share their stations' tensors; but a client has the last word on its own."""
@@ -326,7 +292,7 @@ class Served(Coordinator):
             if peer.tested:
                 peer.order = wire.STOP
             peer.live = peer.tested
-        self._told = len(self.log.events)
+        self.bulletin.told = len(self.log.events)
         self.log.events.append(f"The server started again from {server.now:.1f} s.")
 
 

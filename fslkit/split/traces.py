@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._files import encoding_of
+from .._files import read_text
 from .links import Link
 
-MAX_BYTES = 5_000_000
+MAX_MB = 5
 REQUIRED = ("seconds", "up_kbps", "down_kbps", "round_trip_ms")
 COLUMNS = (*REQUIRED, "jitter_ms")
 HEADER_LINES = 50  # titles and comments may stand above the header
@@ -71,10 +71,8 @@ def _rows(path: Path) -> Iterator[tuple[str, dict[str, float]]]:
 def _text(path: Path) -> str:
     if not path.is_file():
         raise FileNotFoundError(f"There is no trace {path}. Give link a CSV file or a profile.")
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is larger than 5 MB. Thin the trace to a row a second or fewer.")
-    raw = path.read_bytes()
-    return raw.decode(encoding_of(raw), errors="replace")  # only ASCII names and numbers are read
+    # Only ASCII names and numbers are read, so the code page does not matter.
+    return read_text(path, MAX_MB, "Thin the trace to a row a second or fewer.", errors="replace")
 
 
 def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:

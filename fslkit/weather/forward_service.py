@@ -16,11 +16,12 @@ from torch import nn
 from ..compression import compress, decompress
 from ..settings import Settings, resolve_settings
 from ..split import fsl_pb2 as wire
+from ..split.choices import Exchange
 from ..split.connection import CHANNEL_OPTIONS
 from ..split.fsl_pb2_grpc import FSLServiceStub
 from ..split.learner import Learner
 from ..split.randomness import seeded
-from ..split.scheduler import Exchange, Steering
+from ..split.scheduler import Steering
 from ..split.transport import SERVER_OPTIONS, offer, wrong_run
 from .model import ServerHead, loss_parts, read_outputs
 from .targets import MAX_TOTAL_MM

@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import Tensor, nn
 
 from .._messages import unknown
-from ..settings import Settings
+from ..settings import READING, Settings
 from ..split import ClientData, Task
 from . import windows
 from .model import build_halves, loss_parts, read_outputs
@@ -147,8 +147,7 @@ def rain_task(settings: Settings) -> RainTask:
     task = RainTask(settings)
     if settings.data is None:
         return task
-    options = {"timezone": settings.timezone, "date_order": settings.date_order}
-    stations = load_stations(settings.data, settings.columns, settings.units, **options)
+    stations = load_stations(settings.data, **{name: getattr(settings, name) for name in READING})
     hours = {name: _observed_hours(name, frame, settings) for name, frame in stations.items()}
     # One split for all, so that no station trains on the weather on which its neighbour is tested.
     shared, credit = split_dates(pd.concat(hours.values()), settings), data_credit(settings.data)

@@ -2,8 +2,7 @@ import contextlib
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import fslkit.audio  # noqa: F401  (registers dct)
 from fslkit.compression import check_codec, compress, decompress

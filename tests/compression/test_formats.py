@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 import zstandard
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fslkit.compression import BASIC_MODES, bits, check_codec, compress, decompress, make_codec
 

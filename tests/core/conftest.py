@@ -1,7 +1,6 @@
 import itertools
 
-import numpy as np
-import pandas as pd
+import _federation
 import pytest
 import torch
 from torch import nn
@@ -51,18 +50,4 @@ def toy():
 
 @pytest.fixture
 def station():
-    """Made-up weather, in which rain falls in a fifth of the hours."""
-
-    def build(hours=400, seed=0, **fixed):
-        draw = np.random.default_rng(seed)
-        columns = {
-            "time": pd.date_range("2020-01-01", periods=hours, freq="h", tz="UTC"),
-            "temperature": draw.normal(10, 3, hours),
-            "humidity": draw.uniform(50, 100, hours),
-            "pressure": draw.normal(1010, 5, hours),
-            "wind_speed": draw.uniform(0, 9, hours),
-            "rain": draw.integers(1, 20, hours) / 10 * (draw.random(hours) < 0.2),
-        }
-        return pd.DataFrame(columns | fixed)
-
-    return build
+    return lambda hours=400, seed=0, **fixed: _federation.station(seed, hours).assign(**fixed)

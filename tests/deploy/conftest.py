@@ -1,17 +1,12 @@
 import itertools
-import sys
-from pathlib import Path
 
 import pytest
-
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))  # for its harness and its fuzzer
+from _federation import TINY, Federation
 
 
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
     """Start a small server on loopback. Whatever still runs is stopped afterwards."""
-    from _federation import TINY, Federation
-
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     for name in ("SCENARIO_ID", "FSLKIT_TOKEN"):
         monkeypatch.delenv(name, raising=False)

@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 from filelock import FileLock
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import fslkit
 from fslkit import lab

@@ -3,9 +3,15 @@
 import random
 from functools import cache
 
-from tokenizers import AddedToken, Regex, Tokenizer, models, trainers
-from tokenizers import normalizers as norm
-from tokenizers import pre_tokenizers as pre
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    models,
+    normalizers as norm,
+    pre_tokenizers as pre,
+    trainers,
+)
 
 from fslkit.packing.seams import LOCAL_PATTERNS
 from tests.packing.plain import compact

@@ -5,8 +5,7 @@ import numpy as np
 import pydantic
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fslkit import provenance as p
 from fslkit.provenance import _fields

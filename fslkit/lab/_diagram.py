@@ -33,7 +33,8 @@ def _arrow(axes: Axes, start: np.ndarray, end: np.ndarray, label: str, paired: b
     if abs(side[0]) > abs(side[1]):
         axes.text(x, y, label, size=9, va="center", ha="left" if side[0] > 0 else "right")
     else:
-        axes.text(x, y, label, size=9, ha="center", va="bottom" if side[1] < 0 else "top")
+        slope = {"rotation": -np.degrees(np.arctan(along[1] / along[0])), "rotation_mode": "anchor"}
+        axes.text(x, y, label, slope, size=9, ha="center", va="bottom" if side[1] < 0 else "top")
 
 
 def diagram(

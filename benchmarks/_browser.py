@@ -61,19 +61,20 @@ def jupyter_lab(folder, **variables):
         "--allow-root",
         "--ip=127.0.0.1",
         "--port=0",
-        "--log-level=CRITICAL",
         "--expose-app-in-browser",
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
-    server = subprocess.Popen(
-        [sys.executable, "-m", "jupyterlab", *options],
-        cwd=folder,
-        env={**os.environ, **variables, "JUPYTER_TOKEN": token},
-    )
+    with (log := home / "log.txt").open("w") as output:
+        server = subprocess.Popen(
+            [sys.executable, "-m", "jupyterlab", *options],
+            cwd=folder,
+            env={**os.environ, **variables, "JUPYTER_TOKEN": token},
+            stderr=output,
+        )
     try:
         while not (running := list(list_running_servers(str(home)))):
-            assert server.poll() is None, "JupyterLab did not start."
+            assert server.poll() is None, f"JupyterLab did not start:\n{log.read_text()}"
             time.sleep(0.2)
         yield f"{running[0]['url']}lab/tree/lesson.ipynb?token={token}"
     finally:

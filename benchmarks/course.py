@@ -20,7 +20,6 @@ from _browser import (
     run_all,
     write_lesson,
 )
-from _common import print_table
 
 TURNS = 5
 
@@ -29,8 +28,10 @@ def control_seconds(panel):
     """The median answer of each control that redraws as it moves."""
     if button_of(panel) or panel.locator(".widget-upload").count():
         return []
-    turns = [[answer(panel, move) for move in moves(panel)] for _ in range(TURNS)]
-    return [statistics.median(times) for times in zip(*turns, strict=True)]
+    return [
+        statistics.median(answer(panel, list(moves(panel))[control]) for _ in range(TURNS))
+        for control in range(len(list(moves(panel))))
+    ]
 
 
 def lesson(name):
@@ -39,11 +40,14 @@ def lesson(name):
         with jupyter_lab(Path(folder)) as address, browser_page() as page:
             seconds, panels = run_all(page, address, code)
             answers = [f"{each:.2f}" for panel in panels for each in control_seconds(panel)]
-    return {"lesson": name, "runs in, s": f"{seconds:.0f}", "controls, s": ", ".join(answers)}
+    return f"| {name} | {seconds:.0f} | {', '.join(answers)} |"
 
 
 if __name__ == "__main__":
     command = [sys.executable, "-m", "fslkit", "--help"]
     times = timeit.repeat(lambda: subprocess.check_output(command), number=1, repeat=TURNS)
     print(f"fslkit --help: {statistics.median(times):.2f} s\n")
-    print_table([lesson(name) for name in LESSONS if name.startswith(tuple(sys.argv[1:]) or "")])
+    print("| lesson | runs in, s | each control answers in, s |\n|---|--:|---|")
+    for name in LESSONS:
+        if name.startswith(tuple(sys.argv[1:]) or ""):
+            print(lesson(name), flush=True)

@@ -39,7 +39,8 @@ def _how_to_install(extra: str) -> str:
     installed = next(iter(metadata.distributions(name="fslkit")), None)
     origin = json.loads(installed and installed.read_text("direct_url.json") or "{}")
     if "vcs_info" in origin:
-        source = "{vcs}+{url}@{commit_id}".format(url=origin["url"], **origin["vcs_info"])
+        url = origin["url"].replace("file:///", "file://localhost/")  # an older pip needs a host
+        source = "{vcs}+{url}@{commit_id}".format(url=url, **origin["vcs_info"])
     elif "archive_info" in origin:
         source = origin["url"]
     else:

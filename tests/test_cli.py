@@ -78,7 +78,7 @@ def test_a_warning_is_a_sentence(monkeypatch, capsys):
         ({"url": "file:///a/k.whl", "archive_info": {}}, "fslkit[ray] @ file:///a/k.whl"),
         (
             {"url": "file:///a/kit", "vcs_info": {"vcs": "git", "commit_id": "c0"}},
-            "fslkit[ray] @ git+file:///a/kit@c0",
+            "fslkit[ray] @ git+file://localhost/a/kit@c0",
         ),
     ],
 )

@@ -10,7 +10,7 @@ from ._tasks import build_plan, load_plugins
 from .settings import JOIN_SETTINGS, TASK_DEFAULTS, Settings, resolve_settings
 from .split.connection import Connection, Say
 from .split.coordinator import LOCAL_SETTINGS
-from .split.hosting import host_on_threads
+from .split.hosting import host_on_threads, thread_count
 from .split.plan import Plan
 from .split.security import is_loopback, split_address
 
@@ -51,6 +51,10 @@ def join(
         local = {key: getattr(own, key) for key, value in settings.items() if value is not None}
         plan, _ = build_plan(_combined(connection.join("").settings, local, part))
         _choose_clients(plan, name, part)
+        if plan.settings.task == "rain" and own.threads is None:
+            # More threads gain this small model little, and stall when a class shares a machine.
+            threads = min(len(plan.clients), thread_count(own))
+            plan.settings = plan.settings.model_copy(update={"threads": threads})
         for source, notes in plan.task.notes.items() if settings.get("data") is not None else ():
             say("\n".join(f"{source}: {note}" for note in notes))
         say(f"Joining {server} as {', '.join(plan.clients)}. {_disclosure(plan)}")

@@ -114,6 +114,8 @@ class Connection:
             self._pause()
 
     def _pause(self) -> None:
+        if self.closed.is_set():  # this end hung up, so the server is not to blame
+            raise InterruptedError
         now, lost_at = time.monotonic(), self.lost_at
         if lost_at is None:
             self.lost_at = lost_at = now

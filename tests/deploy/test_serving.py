@@ -14,7 +14,7 @@ import fslkit
 from fslkit import lab
 from fslkit.split import fsl_pb2 as wire
 from fslkit.split.connection import RECONNECTING, Connection
-from fslkit.split.security import Credentials
+from fslkit.split.security import Credentials, Unreachable
 
 
 def test_one_joined_client_trains_exactly_as_a_simulated_one(serve, tmp_path):
@@ -84,6 +84,28 @@ def test_a_client_that_starts_first_waits_and_says_so(serve):
     federation = serve(1, port=port)
     client.result(PATIENCE)
     assert federation.result().status == "finished"
+
+
+def test_hanging_up_is_not_blamed_on_the_server(serve):
+    lines = []
+    connection = Connection(serve(1).address, "", patience=PATIENCE, say=lines.append)
+
+    def interrupted_call():
+        connection.close()
+        raise Unreachable
+
+    with pytest.raises(InterruptedError):
+        connection.retrying(interrupted_call)
+    assert lines == []
+
+
+@pytest.mark.parametrize(("threads", "used"), [(None, 1), (2, 2)])
+def test_a_joined_station_takes_one_core_unless_told(serve, tamper, monkeypatch, threads, used):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    counts = set()
+    tamper("a", lambda *_: counts.add(torch.get_num_threads()))
+    serve(1).join(stations("a"), threads=threads).result(PATIENCE)
+    assert counts == {used}
 
 
 def test_a_client_that_never_arrives(serve):

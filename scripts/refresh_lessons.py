@@ -56,11 +56,11 @@ def first_stale_cell(notebook):
     return None
 
 
-def grading(cell, number):
-    """nbgrader's metadata for an answer or for its check, else None."""
+def grading(cell, number, lock_given):
+    """nbgrader's metadata for an answer, a check, or given code that marking must restore."""
     answer = "BEGIN SOLUTION" in cell.source
     checked = cell.cell_type == "code" and "lab.check(" in cell.source
-    if not (answer or checked):
+    if not (answer or checked or (lock_given and cell.cell_type == "code")):
         return None
     graded = checked or cell.cell_type == "markdown"
     marks = {"schema_version": 3, "grade_id": f"cell-{number}", "task": False}
@@ -86,7 +86,8 @@ def load(path):
     notebook.nbformat_minor = 5
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
-        kept = {"tags": cell.metadata.get("tags"), "nbgrader": grading(cell, number)}
+        marks = grading(cell, number, lock_given=path.stem == "project")
+        kept = {"tags": cell.metadata.get("tags"), "nbgrader": marks}
         cell.metadata = {key: value for key, value in kept.items() if value}
         if path.stem == "experiment" and kept["tags"] == ["parameters"]:
             cell.source = experiment_parameters()

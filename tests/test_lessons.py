@@ -74,9 +74,19 @@ def test_has_the_parts_of_a_lesson(name):
         assert part in notebook.cells[0].source
     for heading in ("## Exercises", "## What this does not show"):
         assert any(heading in cell.source for cell in notebook.cells), f"Add {heading}."
+    for cell in notebook.cells:  # a student would overwrite whatever shares an answer's cell
+        assert not ("BEGIN SOLUTION" in cell.source and "\n## " in cell.source), cell.source
     assert defaults(notebook)["quick"] is False
     assert any("image/png" in output.get("data", {}) for output in outputs(notebook))
     assert {status for status, _ in verdicts(notebook)} == {"passed"}
+
+
+def test_marking_restores_all_given_code_of_the_project():
+    page = without_solutions(stored("project"), keep_figures=True)
+    code = [cell for cell in page.cells if cell.cell_type == "code"]
+    assert all(cell.metadata.nbgrader.locked != ("YOUR CODE" in cell.source) for cell in code)
+    assert any("image/png" in output.get("data", {}) for output in outputs(page))
+    assert verdicts(page) == []
 
 
 @pytest.mark.timeout(3600)

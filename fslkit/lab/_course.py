@@ -39,7 +39,9 @@ def without_solutions(notebook: Any, *, keep_figures: bool = False) -> Any:
         if re.search("(BEGIN|END) SOLUTION", cell.source):
             raise ValueError(f"BEGIN SOLUTION and END SOLUTION do not pair up in:\n{cell.source}")
         cell.metadata.pop("fslkit", None)
-        if cell.cell_type == "code" and (not keep_figures or "nbgrader" in cell.metadata):
+        marks = cell.metadata.get("nbgrader", {})
+        tells = marks.get("solution") or marks.get("grade")
+        if cell.cell_type == "code" and (tells or not keep_figures):
             cell.outputs, cell.execution_count = [], None
     return student
 

@@ -33,4 +33,7 @@ def check(name: str, *, hint: str, points: float = 1) -> Iterator[None]:
             kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
             _report("failed", f"{name} is not right yet. {kind}{error}\nHint: {hint}")
     else:
-        _report("passed", f"✓ {name} is right." + (f" {points:g} points." if points not in (0, 1) else ""))
+        _report(
+            "passed",
+            f"✓ {name} is right." + (f" {points:g} points." if points not in (0, 1) else ""),
+        )

@@ -11,6 +11,8 @@ from pathlib import Path
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a temporary name beside `path`, and rename it to `path` if the block succeeds."""
     target = Path(path)
+    if target.is_dir():  # the rename would fail too, but late, and under the temporary name
+        raise IsADirectoryError(f"{target} is a folder. Give a file's name.")
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:

@@ -42,7 +42,7 @@ def load_plugins(paths: list[str]) -> dict[str, str]:
     hashes = {}
     for path in (Path(name).expanduser() for name in paths):
         if not path.is_file():
-            raise FileNotFoundError(f"Plugin {path} does not exist. Give a Python file's path.")
+            raise FileNotFoundError(f"Plugin {path} is not a file. Give a Python file's path.")
         source = path.read_bytes()
         hashes[path.name] = digest = hashlib.sha256(source).hexdigest()
         module = ModuleType(f"fslkit_plugin_{digest[:12]}")

@@ -139,7 +139,9 @@ class Settings(BaseModel):
     grace_seconds: float = _setting(5.0, "How long a quorum waits for the rest.", ge=0)
     client_timeout: float = _setting(30.0, "Seconds of silence that drop a client.", gt=0)
     join_timeout: float = _setting(300.0, "Seconds that a server waits for clients.", gt=0)
-    checkpoint_seconds: float = _setting(30.0, "Wall time between checkpoints.", ge=0)
+    checkpoint_seconds: float = _setting(
+        30.0, "Wall time between a simulation's checkpoints.", ge=0
+    )
     max_magnitude: float = _setting(1e6, "Larger activations and updates are refused.", gt=0)
 
     engine: Literal["threads", "processes", "ray"] = _setting("threads", "What hosts the clients.")
@@ -204,6 +206,8 @@ def resolve_settings(config: str | os.PathLike[str] | None = None, **explicit: A
     from_file = read_toml(config) if config is not None else {}
     for source, names in ((f"{config}: ", from_file), ("", explicit)):
         for name in names:
+            if name == "grid" and source:
+                raise ValueError(f"{config} is a sweep. Run it with: fslkit sweep {config}")
             if name not in Settings.model_fields:
                 raise ValueError(
                     source + unknown("setting", name, Settings.model_fields, listing=False)

@@ -5,12 +5,15 @@ import re
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 
 import fslkit.cli
 from fslkit._messages import require
 from fslkit.cli import COMMANDS, main
+
+STORED_RUN = Path(__file__).parent / "fixtures" / "runs" / "finished-1"
 
 
 def test_every_command_file_is_registered():
@@ -60,6 +63,30 @@ def test_a_missing_file_is_named_with_no_error_number(tmp_path, capsys):
         main(["train", "--config", str(tmp_path / "none.toml")])
     said = capsys.readouterr().err
     assert said.startswith(f"fslkit: Cannot use {tmp_path / 'none.toml'}") and "Errno" not in said
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("lessons file", "file is a file, and a folder is needed"),
+        ("sweep methods --out file", "file is a file, and a folder is needed"),
+        ("quantise RUN --out folder", "folder is a folder."),
+        ("predict RUN nyc --out folder", "folder is a folder. Give a file's name."),
+        ("predict RUN nyc --out f.XLSX", "Name f.XLSX with .csv"),
+        ("train --plugins folder", "Plugin folder is not a file."),
+        ("train --config file", "Run it with: fslkit sweep file"),
+        ("train --validation-from 2031-01-01", "The data runs from 2013-01-01 to 2013-12-30."),
+        ("serve --clients 2 --data nyc", "A server reads no data."),
+    ],
+)
+def test_a_thing_of_the_wrong_kind_is_named(command, said, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "file").write_text("[grid]\nrho = [1, 2]\n")
+    with pytest.raises(SystemExit):
+        main([str(STORED_RUN) if word == "RUN" else word for word in command.split()])
+    assert said in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "folder"]
 
 
 def test_a_warning_is_a_sentence(monkeypatch, capsys):

@@ -70,6 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _sentence(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return DISK_FULL
+    if isinstance(error, FileExistsError) and error.filename and os.path.isfile(error.filename):
+        return f"{error.filename} is a file, and a folder is needed there. Give another name."
     if isinstance(error, OSError) and error.filename:
         return f"Cannot use {error.filename}: {error.strerror}. Check the path."
     if isinstance(error, ValueError | OSError | ImportError | RuntimeError):

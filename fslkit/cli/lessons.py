@@ -41,7 +41,7 @@ def lessons(
         first = folder / ("index.html" if html else "00-start-here.ipynb")
         print(f"Wrote {len(files) - len(kept)} files. Start with {first}")
         if kept:
-            print(f"Kept your changed {', '.join(kept)}. To replace them, add --overwrite.")
+            print(f"Kept what differs: {', '.join(kept)}. To replace that, add --overwrite.")
     if fetch_models:
         cache = _course.fetch_models()
         print(f"The models are in {cache}")

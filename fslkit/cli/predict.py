@@ -35,8 +35,10 @@ def predict(
 
     if out and out.exists() and Path(file).exists() and out.samefile(file):
         raise ValueError(f"--out would replace the station file {file}. Name another file.")
+    if out and out.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise ValueError(f"Name {out} with .csv, which spreadsheets open, or with .parquet.")
     table = api.predict(run, file, station=station, **settings)
-    if out and out.suffix == ".parquet":
+    if out and out.suffix.lower() == ".parquet":
         with replacing(out) as temporary:
             table.to_parquet(temporary, index=False)
     else:

@@ -20,6 +20,7 @@ def serve(
     host: str = "127.0.0.1",
     secure: Annotated[bool | None, Parameter(negative="--insecure")] = None,
     config: Path | None = None,
+    data: Annotated[str | None, Parameter(show=False)] = None,  # taken, so as to say where it goes
     **settings: Any,
 ) -> None:
     """Wait for clients on other machines to join, and train with them.
@@ -41,7 +42,7 @@ def serve(
     config
         A TOML file of settings. Flags override it.
     """
-    settings = from_flags(settings) | {"clients": clients}
+    settings = from_flags(settings) | {"clients": clients, "data": data}
     resolve_settings(config, **settings)  # a mistake should not wait for torch to load
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs each failed handshake
 

@@ -125,7 +125,7 @@ def test_handing_out_again_keeps_a_students_work(tmp_path, capsys):
     lesson.write_text("my answers")
     main(["lessons", str(tmp_path)])
     assert lesson.read_text() == "my answers"
-    assert "Kept your changed 11-sweeps.ipynb." in capsys.readouterr().out
+    assert "Kept what differs: 11-sweeps.ipynb." in capsys.readouterr().out
     main(["lessons", str(tmp_path), "--solutions", "--overwrite"])
     assert "BEGIN SOLUTION" in lesson.read_text("utf-8")
 
@@ -141,4 +141,4 @@ def test_a_failed_fetch_says_what_to_do(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     message = refusal(capsys, "lessons", "--fetch-models")
-    assert "openai/whisper-tiny" in message and "Check the connection" in message
+    assert "openai/whisper-tiny" in message and "while connected" in message

@@ -96,8 +96,6 @@ def _parse(line: str, where: str) -> dict[str, Any]:
 @contextmanager
 def writing(path: PathLike) -> Iterator[TextIO]:
     """Open a text file that takes the name `path` only once it is whole. `.gz` is compressed."""
-    if Path(path).is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
     with replacing(path) as temporary, ExitStack() as stack:
         stream: Any = stack.enter_context(temporary.open("wb"))
         if Path(path).suffix.lower() == ".gz":

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 from typing import Any
 
 from ._messages import unknown
@@ -119,8 +120,9 @@ def _host(plan: Plan, connection: Connection) -> None:
             connection.say(f"{list(plan.clients)[client]} has stopped: {error}")
 
     with host_on_threads(plan, connection, on_error) as threads:
-        for thread in threads:
-            while thread.is_alive():
-                thread.join(0.1)  # short, so that an interrupt is noticed on every platform
+        # Not `thread.join`: Ctrl-C there can mark a running thread as ended. Nothing would then
+        # wait for it, and a process that exits while a thread is inside torch aborts.
+        while any(thread.is_alive() for thread in threads):
+            time.sleep(0.1)
     if errors:
         raise errors[0]

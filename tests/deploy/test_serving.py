@@ -1,6 +1,8 @@
 """Serving and joining when all goes well, and the refusals on the way in."""
 
+import _thread
 import json
+import signal
 import socket
 import time
 
@@ -106,6 +108,23 @@ def test_a_joined_station_takes_one_core_unless_told(serve, tamper, monkeypatch,
     tamper("a", lambda *_: counts.add(torch.get_num_threads()))
     serve(1).join(stations("a"), threads=threads).result(PATIENCE)
     assert counts == {used}
+
+
+def test_an_interrupted_client_finishes_its_step_first(serve, tamper, request):
+    """A process that exits while a thread is inside torch aborts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    finished = []
+
+    def interrupt(*_):
+        _thread.interrupt_main()
+        time.sleep(0.3)
+        finished.append(True)
+
+    tamper("a", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fslkit.join(serve(1).address, data=stations("a"), device="cpu")
+    assert finished
 
 
 def test_a_client_that_never_arrives(serve):

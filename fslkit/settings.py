@@ -204,10 +204,10 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
 def resolve_settings(config: str | os.PathLike[str] | None = None, **explicit: Any) -> Settings:
     """Combine default < preset < the TOML file `config` < `explicit`. None means unset."""
     from_file = read_toml(config) if config is not None else {}
+    if "grid" in from_file or "variants" in from_file:
+        raise ValueError(f"{config} is a sweep. Run it with: fslkit sweep {config}")
     for source, names in ((f"{config}: ", from_file), ("", explicit)):
         for name in names:
-            if name == "grid" and source:
-                raise ValueError(f"{config} is a sweep. Run it with: fslkit sweep {config}")
             if name not in Settings.model_fields:
                 raise ValueError(
                     source + unknown("setting", name, Settings.model_fields, listing=False)

@@ -89,6 +89,15 @@ def test_a_thing_of_the_wrong_kind_is_named(command, said, tmp_path, monkeypatch
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "folder"]
 
 
+def test_each_shipped_sweep_is_told_from_a_settings_file(capsys):
+    sweeps = sorted((Path(__file__).parents[1] / "notebooks" / "sweeps").glob("*.toml"))
+    assert sweeps
+    for sweep in sweeps:
+        with pytest.raises(SystemExit):
+            main(["train", "--config", str(sweep)])
+        assert f"Run it with: fslkit sweep {sweep}" in capsys.readouterr().err
+
+
 def test_a_warning_is_a_sentence(monkeypatch, capsys):
     def lessons():
         warnings.warn("Mind this.", stacklevel=1)

@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,3 +16,11 @@ def real_data():
     if not folder:
         pytest.skip("FSLKIT_TEST_DATA does not name a folder of real data")
     return Path(folder)
+
+
+@pytest.fixture
+def interruptible():
+    """A job in the background starts with interrupts ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

@@ -3,7 +3,6 @@
 import _thread
 import asyncio
 import json
-import signal
 import threading
 import time
 import traceback
@@ -127,11 +126,7 @@ def test_nan_is_refused_with_the_clients_name(train, toy, method):
         train(task=task, method=method)
 
 
-def test_an_interrupt_keeps_the_logs_and_the_cell_runs_again(train, toy, tmp_path, request):
-    # A job in the background starts with interrupts ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-
+def test_an_interrupt_keeps_the_logs_and_the_cell_runs_again(train, toy, tmp_path, interruptible):
     def interrupt(history):
         if len(history) == 2:
             _thread.interrupt_main()

@@ -2,7 +2,6 @@
 
 import _thread
 import json
-import signal
 import socket
 import time
 
@@ -110,10 +109,8 @@ def test_a_joined_station_takes_one_core_unless_told(serve, tamper, monkeypatch,
     assert counts == {used}
 
 
-def test_an_interrupted_client_finishes_its_step_first(serve, tamper, request):
+def test_an_interrupted_client_finishes_its_step_first(serve, tamper, interruptible):
     """A process that exits while a thread is inside torch aborts."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     finished = []
 
     def interrupt(*_):

@@ -20,6 +20,7 @@ from _browser import (
     run_all,
     write_lesson,
 )
+from _common import print_table
 
 TURNS = 5
 
@@ -40,14 +41,15 @@ def lesson(name):
         with jupyter_lab(Path(folder)) as address, browser_page() as page:
             seconds, panels = run_all(page, address, code)
             answers = [f"{each:.2f}" for panel in panels for each in control_seconds(panel)]
-    return f"| {name} | {seconds:.0f} | {', '.join(answers)} |"
+    return {
+        "lesson": name,
+        "runs in, s": f"{seconds:.0f}",
+        "each control answers in, s": ", ".join(answers),
+    }
 
 
 if __name__ == "__main__":
     command = [sys.executable, "-m", "fslkit", "--help"]
     times = timeit.repeat(lambda: subprocess.check_output(command), number=1, repeat=TURNS)
     print(f"fslkit --help: {statistics.median(times):.2f} s\n")
-    print("| lesson | runs in, s | each control answers in, s |\n|---|--:|---|")
-    for name in LESSONS:
-        if name.startswith(tuple(sys.argv[1:]) or ""):
-            print(lesson(name), flush=True)
+    print_table([lesson(name) for name in LESSONS if name.startswith(tuple(sys.argv[1:]) or "")])

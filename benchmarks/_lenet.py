@@ -1,11 +1,12 @@
-"""FedAvg of `lenet` on Fashion-MNIST, as a plain loop, on pfl and on Flower.
+"""FedAvg on Fashion-MNIST, as a plain loop, on pfl and on Flower.
 
 Each gets fslkit's own modules, and pictures that are floats already. Each calls `tick` after a
 round, and returns the trained model. Flower's workers import this file.
 """
 
 import copy
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from _common import data_folder
@@ -14,11 +15,25 @@ from torch.nn.functional import cross_entropy
 from fslkit.settings import resolve_settings
 from fslkit.split.plan import build_task
 
-ROUNDS, BATCH, RATE, MOMENTUM = 6, 64, 0.01, 0.9
+
+class Schedule(NamedTuple):
+    rounds: int = 6
+    cohort: int | None = None  # all clients
+    batch: int = 64
+    rate: float = 0.01
+    momentum: float = 0.9
+
+
+USUAL = Schedule()
 
 
 def settings():
-    schedule = {"epochs": ROUNDS, "batch_size": BATCH, "lr": RATE, "momentum": MOMENTUM}
+    schedule = {
+        "epochs": USUAL.rounds,
+        "batch_size": USUAL.batch,
+        "lr": USUAL.rate,
+        "momentum": USUAL.momentum,
+    }
     data = str(data_folder("fashion-mnist"))
     return {"task": "images", "data": data, "image_model": "lenet", "preset": "textbook"} | schedule
 
@@ -38,10 +53,11 @@ def shares(clients):
     return list(zip(pictures.chunk(clients), labels.chunk(clients), strict=True))
 
 
-class Lenet(torch.nn.Sequential):
-    def __init__(self):
-        super().__init__(copy.deepcopy(task().client), copy.deepcopy(task().server))
+def Lenet():
+    return Network(copy.deepcopy(task().client), copy.deepcopy(task().server))
 
+
+class Network(torch.nn.Sequential):
     def loss(self, pictures, labels):
         return cross_entropy(self(pictures), labels)
 
@@ -55,14 +71,14 @@ def accuracy(model):
         return (model(pictures).argmax(1) == labels).float().mean().item()
 
 
-def sgd(parameters, lr=RATE):
-    return torch.optim.SGD(parameters, lr, MOMENTUM, fused=True)
+def sgd(plan, parameters, lr=None):
+    return torch.optim.SGD(parameters, lr or plan.rate, plan.momentum, fused=True)
 
 
-def one_pass(model, weights, share):
+def one_pass(model, weights, share, plan=USUAL):
     model.load_state_dict(weights)
-    optimizer, (pictures, labels) = sgd(model.parameters()), share
-    for batch in torch.randperm(len(labels)).split(BATCH):
+    optimizer, (pictures, labels) = sgd(plan, model.parameters()), share
+    for batch in torch.randperm(len(labels), device=labels.device).split(plan.batch):
         optimizer.zero_grad()
         model.loss(pictures[batch], labels[batch]).backward()
         optimizer.step()
@@ -73,16 +89,16 @@ def mean(states):
     return {name: torch.stack([state[name] for state in states]).mean(0) for name in states[0]}
 
 
-def plain_loop(clients, tick):
-    model, local = Lenet(), Lenet()
-    for _ in range(ROUNDS):
-        weights = model.state_dict()
-        model.load_state_dict(mean([one_pass(local, weights, own) for own in shares(clients)]))
+def plain_loop(model, shares, plan, tick=lambda: None):
+    local = copy.deepcopy(model)
+    for _ in range(plan.rounds):
+        weights, chosen = model.state_dict(), torch.randperm(len(shares))[: plan.cohort].tolist()
+        model.load_state_dict(mean([one_pass(local, weights, shares[n], plan) for n in chosen]))
         tick()
     return model
 
 
-def on_pfl(clients, tick):
+def on_pfl(model, shares, plan, tick=lambda: None):
     """pfl does not shuffle a client's pictures, which is in its favour."""
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm.base import NNAlgorithmParams
@@ -99,18 +115,20 @@ def on_pfl(clients, tick):
             tick()
             return False, Metrics()
 
-    model, users = Lenet(), dict(enumerate(shares(clients)))
+    users = dict(enumerate(shares))
     data = FederatedDataset.from_slices(users, get_user_sampler("minimize_reuse", list(users)))
     FederatedAveraging().run(
         NNAlgorithmParams(
-            central_num_iterations=ROUNDS,
-            evaluation_frequency=ROUNDS,  # so only in the first round, which is not timed
-            train_cohort_size=clients,
+            central_num_iterations=plan.rounds,
+            evaluation_frequency=plan.rounds,  # so only in the first round, where it has no metric
+            train_cohort_size=plan.cohort or len(shares),
             val_cohort_size=0,
         ),
         SimulatedBackend(data, None),
-        PyTorchModel(model, sgd, torch.optim.SGD(model.parameters(), 1.0)),
-        NNTrainHyperParams(local_num_epochs=1, local_learning_rate=RATE, local_batch_size=BATCH),
+        PyTorchModel(model, partial(sgd, plan), torch.optim.SGD(model.parameters(), 1.0)),
+        NNTrainHyperParams(
+            local_num_epochs=1, local_learning_rate=plan.rate, local_batch_size=plan.batch
+        ),
         callbacks=[Tick()],
         send_metrics_to_platform=False,
     )
@@ -132,20 +150,21 @@ def train_on_flower(message, context):
     return Message(RecordDict({"weights": ArrayRecord(weights)}), reply_to=message)
 
 
-def on_flower(clients, tick):
+def on_flower(model, shares, plan, tick):
+    """Its workers read their own shares, and follow the `USUAL` plan."""
     from _flower import exchange, simulate
     from flwr.app import ArrayRecord
     from flwr.clientapp import ClientApp
 
-    model, client_app = Lenet(), ClientApp()
+    client_app = ClientApp()
     client_app.train()(train_on_flower)
 
     def rounds(grid, nodes):
-        for number in range(ROUNDS):
+        for number in range(plan.rounds):
             content = {"weights": ArrayRecord(model.state_dict())}
             replies = exchange(grid, "train", number, dict.fromkeys(nodes, content)).values()
             model.load_state_dict(mean([own["weights"].to_torch_state_dict() for own in replies]))
             tick()
 
-    simulate(rounds, client_app, clients)
+    simulate(rounds, client_app, len(shares))
     return model

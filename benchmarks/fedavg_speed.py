@@ -10,7 +10,7 @@ import _lenet
 import torch
 from _common import print_table, train
 
-ROUNDS = _lenet.ROUNDS
+ROUNDS = _lenet.USUAL.rounds
 
 
 def speed(ends):
@@ -22,7 +22,12 @@ def speed(ends):
 def theirs(loop, clients, threads):
     torch.set_num_threads(threads)
     ends = []
-    model = loop(clients, lambda: ends.append(time.perf_counter()))
+    model = loop(
+        _lenet.Lenet(),
+        _lenet.shares(clients),
+        _lenet.USUAL,
+        lambda: ends.append(time.perf_counter()),
+    )
     return speed(dict(enumerate(ends, 1))), _lenet.accuracy(model)
 
 

@@ -54,7 +54,7 @@ def train(
     if progress is True:
         print(data_overview(plan), flush=True)
     with running(simulation) as saved, reporting_progress(progress, simulation):
-        with engine_for(plan) as engine:
+        with engine_for(simulation) as engine:
             simulation.run(engine, saved)
         return finish_run(simulation, parent, plugins)
 

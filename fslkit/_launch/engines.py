@@ -15,6 +15,8 @@ from fslkit._support.ray_guard import connected_to_ray
 from fslkit.settings import Settings
 from fslkit.split.plan import Plan, thread_count
 from fslkit.split.simulation.hosts import Engine, Threads
+from fslkit.split.simulation.simulation import Simulation
+from fslkit.split.simulation.stacks import Stacks
 from fslkit.split.transport.security import Credentials
 from fslkit.split.transport.workers import MAX_WORKERS, Workers
 from fslkit.split.wire.protocol import Job
@@ -30,10 +32,11 @@ def check_engine(settings: Settings) -> None:
 
 
 @contextmanager
-def engine_for(plan: Plan) -> Iterator[Engine]:
-    """It hosts the plan's clients until the block ends."""
+def engine_for(simulation: Simulation) -> Iterator[Engine]:
+    """It hosts the simulation's clients until the block ends."""
+    plan, stacker = simulation.plan, simulation.stacker
     if plan.settings.engine == "threads":
-        with closing(Threads(plan)) as threads:
+        with closing(Stacks(plan, stacker) if stacker else Threads(plan)) as threads:
             yield threads
     else:
         hosting = {"processes": _in_processes, "ray": _on_ray}[plan.settings.engine]

@@ -25,6 +25,7 @@ from fslkit.provenance import ModelRecord, commands, save_model, weights_hash
 from fslkit.runs import Run, load_run
 from fslkit.split.checkpoints import Checkpoint
 from fslkit.split.coordinator import Coordinator
+from fslkit.split.model.layers import repeatably
 from fslkit.split.model.parties import Parties
 from fslkit.split.outcome import (
     first_model,
@@ -34,7 +35,7 @@ from fslkit.split.outcome import (
     starting_point,
     test_results,
 )
-from fslkit.split.plan import Plan, thread_count
+from fslkit.split.plan import thread_count
 
 LARGE_STEP_FLOPS = 1e8  # below this, a second thread inside an operation costs more than it saves
 
@@ -49,11 +50,11 @@ def running(coordinator: Coordinator, **shown: Any) -> Iterator[Checkpoint | Non
     plan, threads_before = coordinator.plan, torch.get_num_threads()
     if plan.settings.tensorboard:
         require("tensorboardX", "tensorboard")
-    with RunWriter(plan.settings) as writer:
+    with RunWriter(plan.settings) as writer, repeatably(plan.roles.halves.device):
         saved = coordinator.checkpoints.load(writer.path) if plan.settings.resume else None
         writer.begin(**shown)
         coordinator.writer = writer
-        torch.set_num_threads(_server_threads(plan))
+        torch.set_num_threads(_server_threads(coordinator))
         try:
             yield saved
         except BaseException as error:
@@ -65,11 +66,13 @@ def running(coordinator: Coordinator, **shown: Any) -> Iterator[Checkpoint | Non
             torch.set_num_threads(threads_before)
 
 
-def _server_threads(plan: Plan) -> int:
+def _server_threads(coordinator: Coordinator) -> int:
+    """A stack, and a vertical run's parties, compute on the server's thread."""
+    plan = coordinator.plan
     client, server = plan.roles.declared_flops(plan.roles.deepest)
     is_heavy = server > client and server * plan.settings.batch_size > LARGE_STEP_FLOPS
-    hosts_parties = plan.roles.is_vertical and plan.clients
-    return thread_count(plan.settings) if is_heavy or hosts_parties else 1
+    hosts_clients = coordinator.is_stacked or (plan.roles.is_vertical and plan.clients)
+    return thread_count(plan.settings) if is_heavy or hosts_clients else 1
 
 
 def finish_run(

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import warnings
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from fslkit.settings import Settings, own
 from fslkit.settings.plugins import load_plugins
 from fslkit.settings.resolve import restored_settings
+from fslkit.split.model.layers import repeatably
 from fslkit.split.model.learner import import_optimizers
 from fslkit.split.plan import Plan, make_plan, take_cores
 from fslkit.split.simulation.hosts import Hosts
@@ -83,15 +85,17 @@ class Worker:
 
     def run(self, packed: bytes, number: int) -> None:
         """Host this worker's clients until the run ends."""
-        job = unpack_tree(packed)
+        job, lasting = unpack_tree(packed), ExitStack()
 
         @cache
         def hosts() -> Hosts:  # within the first job, whose result can tell of an error
             take_cores(plan := _rebuild(job))
+            lasting.enter_context(repeatably(plan.roles.halves.device))
             import_optimizers()
             return Hosts(plan)
 
-        work(Connection(**job["connection"]), number, lambda each: hosts().run(each))
+        with lasting:
+            work(Connection(**job["connection"]), number, lambda each: hosts().run(each))
 
 
 def main() -> None:

@@ -26,6 +26,7 @@ class Pictures(Dataset):
     shape: Shape
     origins: np.ndarray  # each picture's file name, or its place in an array
     white: float = ORDINARY  # among the numbers of `sources`
+    _is_fixed = True
 
     def __len__(self) -> int:
         return len(self.labels)

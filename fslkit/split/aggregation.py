@@ -41,7 +41,7 @@ class Averaged:
 
 class Aggregator:
     def __init__(self, peers: Peers) -> None:
-        self.peers, self.roles = peers, peers.roles
+        self.peers, self.roles, self.device = peers, peers.roles, peers.roles.halves.device
         self.state = Averaged(self.roles.initial)
         self.has_used_rule = False  # in the latest averaging
         held = len(self.roles.deepest.sent_part.take(self.state.weights).vector)
@@ -79,7 +79,8 @@ class Aggregator:
         sent = placement.sent_format.unpack(encoder.lanes, "upload", answer.update, base)
         values = encoder.unpack("upload", answer.upload)
         weights = placement.sent_part.put(start, sent)
-        return Offer(peer.index, weights, start.vector, peer.version, 0, has_vector, values)
+        began = start.vector.to(self.device)
+        return Offer(peer.index, weights, began, peer.version, 0, has_vector, values)
 
     def add(self, peer: Peer, offer: Offer) -> None:
         if (placement := self.peers.placement(peer)).averaged:
@@ -108,7 +109,7 @@ class Aggregator:
         state.version += 1
 
     def _as_upload(self, offer: Offer) -> Upload:
-        peer, device = self.peers[offer.client], self.roles.halves.device
+        peer, device = self.peers[offer.client], self.device
         upload = Upload(self.peers.encoder(peer).as_message(offer.values))
         upload.client, upload.examples = peer.name, offer.examples
         upload.staleness, upload.start = self.state.version - offer.version, offer.start.to(device)
@@ -130,8 +131,8 @@ class Aggregator:
         if self.roles.settings.averaging != "mean" and not self.state.version:
             why = f"the average of method {self.roles.name} does not call apply_rule"
             warnings.warn(f"Setting averaging has no effect: {why}.", stacklevel=1)
-        now, vectors = self.state.weights.vector, [offer.weights.vector for offer in offers]
-        way = mean(torch.stack(vectors), torch.tensor(shares)) - now
+        now = self.state.weights.vector
+        way = mean(_vectors(offers, self.device), torch.tensor(shares)) - now
         return ((vector - now) @ way / (way @ way)).nan_to_num(1.0).clamp(0, 1).item()
 
     def _checked(self, vector: Any) -> Tensor:
@@ -140,10 +141,12 @@ class Aggregator:
                 raise ValueError("return one vector, as long as server.global_weights.")
             if not torch.isfinite(vector).all():
                 raise ValueError("it returned NaN or infinity.")
-        return vector.detach().to("cpu", torch.float32, copy=True)
+        return vector.detach().to(self.device, torch.float32, copy=True)
 
     def _buffers(self, offers: list[Offer], shares: list[float], share: float) -> Tensor:
         """Those that nobody changed stay exact."""
+        if all(offer.weights.buffers is self.state.weights.buffers for offer in offers):
+            return self.state.weights.buffers
         stacked = torch.stack([offer.weights.buffers for offer in offers])
         buffers = self.state.weights.buffers.clone()
         if (changed := (stacked != buffers).any(dim=0)).any():
@@ -154,15 +157,19 @@ class Aggregator:
 
 def _rebased(upload: Upload, now: Tensor) -> Tensor:
     """The client's change, applied to today's weights. As in FedBuff, an old one counts less."""
-    vector, start = upload["weights"].cpu(), getattr(upload, "start", now).cpu()
+    vector, start = upload["weights"].to(now.device), getattr(upload, "start", now).to(now.device)
     if not upload.staleness and (start is now or torch.equal(start, now)):
         return vector
     return now + (vector - start) / math.sqrt(1 + upload.staleness)
 
 
-def drift(offers: list[Offer]) -> float:
+def _vectors(offers: list[Offer], device: torch.device) -> Tensor:
+    return torch.stack([offer.weights.vector.to(device) for offer in offers])
+
+
+def drift(offers: list[Offer], device: torch.device) -> float:
     """How far the clients have moved apart: their mean distance from their centre."""
     if not all(offer.has_vector for offer in offers):
         return math.nan
-    vectors = torch.stack([offer.weights.vector for offer in offers])
+    vectors = _vectors(offers, device)
     return (vectors - vectors.mean(dim=0)).norm(dim=1).mean().item()

@@ -14,8 +14,9 @@ import numpy as np
 
 from fslkit.split.evaluation import Path
 from fslkit.split.memory import first_state
+from fslkit.split.model.checks import Checks
 from fslkit.split.model.cost import Work
-from fslkit.split.model.examples import evaluation_sample, fetch, size
+from fslkit.split.model.examples import evaluation_sample, size
 from fslkit.split.model.nests import in_batches, moved
 from fslkit.split.model.scoring import Tally, score
 from fslkit.split.model.task import ClientData
@@ -61,14 +62,17 @@ class Client:
         self.placement, self.work, self.keeping = roles.placement(member.name), Work(), Keeping()
         self.halves = self.placement.halves
         self.profiler = LatencyGenerator(member.index, self.settings)
-        self.encoder = Encoder(self.halves, roles.method, member.index, FROM_THE_SERVER)
+        self.checks = Checks(may_wait=not member.is_joined)
+        self.encoder = Encoder(
+            self.halves, roles.method, member.index, FROM_THE_SERVER, self.checks
+        )
         self.training = training(roles, member, data.train, self.encoder, self.work)
         self.on_idle: Callable[[], None] = lambda: None  # after a turn or an evaluation
         self.scoring: Any = None  # an evaluation that waits for the server's reply
 
     @property
     def is_idle(self) -> bool:
-        return not (self.scoring or self.training.in_flight)
+        return not (self.scoring or self.training.is_in_a_step)
 
     def hello(self) -> Answer:
         roles, half_only = self.roles, self.halves.half_only
@@ -202,7 +206,7 @@ class Client:
     ) -> tuple[Answer, Any]:
         path = self._path(order, model)
         with path.drawing(self.member.index, phase, int(part[0])):
-            inputs, labels = fetch(self.halves.task, getattr(self.data, phase), part)
+            inputs, labels = self.halves.fetch(getattr(self.data, phase), part)
             whole = {"activation": path.activation(inputs)}
         self.work.add(path.take_flops())
         messages = [whole]

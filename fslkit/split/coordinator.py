@@ -101,6 +101,7 @@ class Coordinator:
 
     def end_epochs(self, epochs: range, schedule: dict[str, Any]) -> None:
         self.deliver()
+        self.peers.checks.settle()
         for epoch in epochs:
             self.log.stop_clock(epoch)
         self.log.state.finished, now = epochs[-1], time.perf_counter()
@@ -130,6 +131,10 @@ class Coordinator:
     def flops_by_client(self) -> dict[str, float]:
         """Only a simulation knows them."""
         return {}
+
+    @property
+    def is_stacked(self) -> bool:
+        return False
 
     def timeline(self) -> list[tuple[str, str, float, float]]:
         return []

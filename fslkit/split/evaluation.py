@@ -7,7 +7,7 @@ thread, so scoring a client costs no model of its own and can change nothing tha
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from fslkit.split.methods.ends import ClientEnd, End, ServerEnd
 from fslkit.split.model.cost import Work
-from fslkit.split.model.examples import fetch
 from fslkit.split.model.learner import NO_WEIGHTS, Flattener, Learner
 from fslkit.split.model.nests import Nest, mapped
 from fslkit.split.model.randomness import Draws
@@ -97,8 +96,9 @@ class Path:
         return sum(work.take() for work in self.works)
 
     def drawing(self, *keys: int | str) -> AbstractContextManager[None]:
-        is_random = self.halves.is_random or self.roles.crosses
-        return Draws(self.roles.settings.seed, *keys) if is_random else nullcontext()
+        if self.roles.crosses:
+            return Draws(self.roles.settings.seed, *keys)
+        return self.halves.randomness(*keys)
 
     @torch.no_grad()
     def activation(self, inputs: Nest) -> Nest:
@@ -140,7 +140,7 @@ class Path:
         splits, step = self.roles.splits, self.halves.evaluation_size
         there, back = (through_codec(lanes if splits else None) for _ in range(2))
         for start in range(0, len(indices), step):
-            inputs, labels = fetch(self.halves.task, dataset, indices[start : start + step])
+            inputs, labels = self.halves.fetch(dataset, indices[start : start + step])
             activation = there(self.activation(inputs), len(labels))
             if splits and "server" in self.placement.held:
                 self.finish(tally, 0, back(self.output(activation), len(labels)), labels)

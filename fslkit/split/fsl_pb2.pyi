@@ -243,8 +243,18 @@ class Order(_message.Message):
     piece: bytes
     def __init__(self, reply: _Optional[_Union[Batch, _Mapping]] = ..., state: _Optional[bytes] = ..., keep: _Optional[int] = ..., weights: _Optional[_Union[Update, _Mapping]] = ..., codecs: _Optional[_Union[Codecs, _Mapping]] = ..., command: _Optional[_Union[Command, str]] = ..., epoch: _Optional[int] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., upload: bool = ..., broadcast: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., server_half: _Optional[_Union[Update, _Mapping]] = ..., waited_ms: _Optional[float] = ..., piece: _Optional[bytes] = ...) -> None: ...
 
+class Column(_message.Message):
+    __slots__ = ("name", "steps", "values")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, name: _Optional[str] = ..., steps: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+
 class Answer(_message.Message):
-    __slots__ = ("hello", "batches", "update", "upload", "score", "latency_ms", "round_trip_ms", "private_steps", "report", "piece")
+    __slots__ = ("hello", "batches", "update", "upload", "score", "latency_ms", "round_trip_ms", "private_steps", "report", "logged", "piece")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
@@ -254,6 +264,7 @@ class Answer(_message.Message):
     ROUND_TRIP_MS_FIELD_NUMBER: _ClassVar[int]
     PRIVATE_STEPS_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
+    LOGGED_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     batches: _containers.RepeatedCompositeFieldContainer[Batch]
@@ -264,8 +275,9 @@ class Answer(_message.Message):
     round_trip_ms: float
     private_steps: int
     report: bytes
+    logged: _containers.RepeatedCompositeFieldContainer[Column]
     piece: bytes
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., upload: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., latency_ms: _Optional[float] = ..., round_trip_ms: _Optional[float] = ..., private_steps: _Optional[int] = ..., report: _Optional[bytes] = ..., piece: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., upload: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., latency_ms: _Optional[float] = ..., round_trip_ms: _Optional[float] = ..., private_steps: _Optional[int] = ..., report: _Optional[bytes] = ..., logged: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., piece: _Optional[bytes] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("client", "order", "round_trip_ms", "may_pause", "state", "own_part")

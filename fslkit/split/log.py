@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fslkit.settings import Settings
+from fslkit.split.model.checks import MOST_UNREAD, Number, read_all
 from fslkit.split.model.examples import size
 from fslkit.split.model.scoring import beside
 from fslkit.split.peers import Peer, Peers
@@ -77,6 +78,7 @@ class Log:
         columns = (*WHOSE, *self.task.step_columns, "Loss", *TRAFFIC)
         self.blank: dict[str, Any] = dict.fromkeys(columns, math.nan)
         self.rows: list[dict[str, Any]] = []
+        self.unread: list[tuple[dict[str, Any], dict[str, Number]]] = []  # a row, and its columns
 
     def epoch(self, number: int) -> dict[str, Any]:
         return self.state.epochs.setdefault(number, {})
@@ -88,7 +90,7 @@ class Log:
         self.state.events.append(f"{what} at {self.state.now:.1f} s{': ' * bool(why)}{why}.")
 
     def add_step(
-        self, peer: Peer, phase: str, epoch: int, columns: dict[str, float], payload: int
+        self, peer: Peer, phase: str, epoch: int, columns: dict[str, Number], payload: int
     ) -> None:
         settings, steering = self.settings, self.peers.steering(peer)
         mode = self.peers.encoder(peer).lanes.name("codec")
@@ -109,7 +111,7 @@ class Log:
         self.rows.append(row)
         self._fill(row, columns)
 
-    def take_report(self, peer: Peer, logged: dict[int, dict[str, float]]) -> None:
+    def take_report(self, peer: Peer, logged: dict[int, dict[str, Number]]) -> None:
         """What a client logs after a step's last `yield` comes when that step has its row."""
         late = {step: columns for step, columns in logged.items() if step < peer.steps}
         for step in logged.keys() - late.keys():
@@ -121,7 +123,19 @@ class Log:
                 if not late or row["step"] < peer.steps - peer.per_epoch:
                     return
 
-    def _fill(self, row: dict[str, Any], columns: dict[str, float]) -> None:
+    def _fill(self, row: dict[str, Any], columns: dict[str, Number]) -> None:
+        self.unread.append((row, columns))
+        if len(self.unread) >= MOST_UNREAD:
+            self._read()
+
+    def _read(self) -> None:
+        """Before anyone looks at the rows, or at the epochs' losses."""
+        unread, self.unread = self.unread, []
+        values = iter(read_all([value for _, columns in unread for value in columns.values()]))
+        for row, columns in unread:
+            self._write(row, dict(zip(columns, values, strict=False)))
+
+    def _write(self, row: dict[str, Any], columns: dict[str, float]) -> None:
         before = row["Loss"]
         row |= beside(columns, _OURS)
         for loss, sign in ((before, -1), (row["Loss"], 1)) if "Loss" in columns else ():
@@ -134,6 +148,7 @@ class Log:
             row = self.rows[number]
             row["LatencyMs"] = round_trip_ms
             if self.settings.log_step_details:
+                self._read()
                 print(step_line(f"[{peer.name} {row['phase']} epoch {row['epoch']}]", row))
 
     def _add(self, epoch: int, **amounts: float) -> None:
@@ -205,9 +220,11 @@ class Log:
         }
 
     def steps(self) -> pd.DataFrame:
+        self._read()
         return pd.DataFrame(self.rows) if self.rows else pd.DataFrame(columns=list(self.blank))
 
     def history(self) -> pd.DataFrame:
+        self._read()
         rows = [self.epoch(number) for number in range(1, self.state.finished + 1)]
 
         def column(name: str, missing: float = math.nan) -> np.ndarray:

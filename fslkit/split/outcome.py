@@ -360,6 +360,7 @@ def run_summary(coordinator: Coordinator) -> dict[str, Any]:
         "higher_is_better": bool(task.higher_is_better and task.metrics),
         "epochs": log.state.finished,
         "clients": len(server.peers),
+        "stacked": coordinator.is_stacked,
         "windows": log.state.windows,
         "train_seconds": coordinator.train_seconds,
         "simulated_seconds": float(log.history()["simulated_seconds"].iloc[-1]),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fslkit.compression.per_example import MAX_BYTES
 from fslkit.split.methods.ends import ServerEnd
+from fslkit.split.model.checks import Checks
 from fslkit.split.model.cost import Work
 from fslkit.split.model.learner import Flattener, Learner, Weights, changing
 from fslkit.split.model.randomness import MAX_STEPS_PER_EPOCH, Batches
@@ -72,7 +73,7 @@ class Peer:
     is_tested: bool = False  # or has nothing to test
     steps: int = 0
     payload: int = 0  # bytes of its last step's first message
-    reported: dict[int, dict[str, float]] = field(default_factory=dict)  # columns, by step
+    reported: dict[int, dict[str, Any]] = field(default_factory=dict)  # columns, by step
     kept: Kept = field(default_factory=Kept)
     # Its weights.
     base: Weights | None = None  # exactly what it last received; None for the initial ones
@@ -118,7 +119,7 @@ class Peers:
         self.all: list[Peer] = []
         self.sizes: dict[str, int] = {}  # training examples, by name
         self.outgoing: list[tuple[Peer, Order]] = []
-        self.work = Work()
+        self.work, self.checks = Work(), Checks()
         self.party = Party(roles, roles.served, self.work, "server")
         names = roles.deepest.common if roles.deepest.own else None
         self.common = Learner(self.party.layers, self.settings, names)
@@ -149,7 +150,8 @@ class Peers:
     def encoder(self, peer: Peer) -> Encoder:
         if peer.index not in self.encoders:
             halves = self.placement(peer).halves
-            self.encoders[peer.index] = Encoder(halves, self.roles.method, peer.index, self.limit)
+            own = self.roles.method, peer.index, self.limit, self.checks
+            self.encoders[peer.index] = Encoder(halves, *own)
         return self.encoders[peer.index]
 
     def steering(self, peer: Peer) -> Steering:
@@ -186,7 +188,7 @@ class Peers:
         """The `server` that the method is handed."""
         halves = self.placement(peer).halves if peer else self.roles.halves
         end = kind(halves, self.party.method, self.learner(peer), epoch, self.sizes, weights.vector)
-        end.client = peer.name if peer else None
+        end.client, end._checks = peer.name if peer else None, self.checks
         return end
 
     def run(self, hook: str, end: ServerEnd, *arguments: Any, key: int = 0) -> Any:

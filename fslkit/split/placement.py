@@ -55,11 +55,11 @@ class Placement:
 
     @cached_property
     def sent_format(self) -> WeightsFormat:
-        return WeightsFormat(Flattener(self.held, self.sent))
+        return WeightsFormat(Flattener(self.held, self.sent), self.halves.device)
 
     @cached_property
     def served_format(self) -> WeightsFormat:
-        return WeightsFormat(Flattener(self.served))
+        return WeightsFormat(Flattener(self.served), self.halves.device)
 
     @cached_property
     def first_kept(self) -> Weights:
@@ -96,7 +96,7 @@ class Part:
         """`weights`, with `part` in its place."""
         if self.is_all or not any(self.places):
             return part if self.is_all else weights
-        result = Weights(weights.vector.clone(), weights.buffers.clone())
+        result = Weights(weights.vector.to(part.vector.device, copy=True), weights.buffers.clone())
         for whole, values, places in zip(result, part, self.places, strict=True):
             sizes = [place.stop - place.start for place in places]
             for place, piece in zip(places, values.split(sizes), strict=False):

@@ -60,6 +60,7 @@ class Plan:
     roles: Roles
     clients: dict[str, ClientData]
     privacy: Terms | None = None
+    training: type[Training] = Training
 
     @property
     def task(self) -> Task:
@@ -80,7 +81,9 @@ class Plan:
         own = self.roles, Member(index, name, **facts), self.clients[name]
         if self.roles.method.sends_once:
             return OnceClient(*own, OnceTraining)
-        return Client(*own, partial(PrivateTraining, self.privacy) if self.privacy else Training)
+        return Client(
+            *own, partial(PrivateTraining, self.privacy) if self.privacy else self.training
+        )
 
     def _is_crowded(self) -> bool:
         """Only of our own steps is it known that a forward pass can simply be run again."""

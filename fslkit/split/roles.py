@@ -125,12 +125,11 @@ class Roles:
 
     def _ask(self, hook: str, halves: Halves) -> Any:
         """The hook may run the halves to learn their shapes, which must leave no trace."""
-        model = Flattener(halves.model)
-        buffers = model.read_buffers()
+        put_back = Flattener(halves.model).buffers_as_they_are()
         with self.naming(hook):
             answer = getattr(self.method, hook)(halves.task)
         if hook != "adapt":
-            model.write_buffers(buffers)
+            put_back()
         return answer
 
     def _layers(self, hook: str, halves: Halves) -> nn.ModuleDict:
@@ -141,14 +140,15 @@ class Roles:
             layers = nn.ModuleDict(answer)
         for name in layers.keys() - MODEL:
             start_training(layers[name])
-            halves.is_random |= any("Dropout" in type(m).__name__ for m in layers[name].modules())
+            if any("Dropout" in type(layer).__name__ for layer in layers[name].modules()):
+                halves.is_random, halves.only_drops = True, False  # nobody has rehearsed these
         return layers
 
     # The initial weights, which both ends build from the seed.
 
     @cached_property
     def initial(self) -> Weights:
-        return weights_of(self.averaged)
+        return weights_of(self.averaged).to(self.halves.device)
 
     def initial_state(self, placement: Placement, half_only: bool = False) -> dict[str, Tensor]:
         """What a client needs whose torch drew other initial weights than the server's."""

@@ -13,7 +13,8 @@ from fslkit.settings.own import build
 
 
 def mean(vectors: Tensor, weights: Tensor) -> Tensor:
-    return (weights.double() @ vectors.double()).to(vectors.dtype)
+    widest = torch.float32 if vectors.is_mps else torch.float64
+    return (weights.to(vectors.device, widest) @ vectors.to(widest)).to(vectors.dtype)
 
 
 def median(vectors: Tensor, weights: Tensor) -> Tensor:
@@ -45,7 +46,8 @@ class FedAvgM:
         self.velocity = torch.zeros(())
 
     def __call__(self, vectors: Tensor, weights: Tensor, current: Tensor) -> Tensor:
-        self.velocity = self.momentum * self.velocity + (mean(vectors, weights) - current)
+        change = mean(vectors, weights) - current
+        self.velocity = self.momentum * self.velocity.to(change.device) + change
         return current + self.rate * self.velocity
 
 
@@ -64,6 +66,10 @@ class FedAdam:
 
     def __call__(self, vectors: Tensor, weights: Tensor, current: Tensor) -> Tensor:
         change = mean(vectors, weights) - current
+        self.velocity, self.squares = (
+            self.velocity.to(change.device),
+            self.squares.to(change.device),
+        )
         self.velocity = self.momentum * self.velocity + (1 - self.momentum) * change
         self.squares = self.SQUARES_DECAY * self.squares + (1 - self.SQUARES_DECAY) * change**2
         return current + self.rate * self.velocity / (self.squares.sqrt() + self.TAU)
@@ -82,6 +88,12 @@ class Averaging:
         self.is_mean = True  # whether that is what the rule last gave
 
     def __call__(self, vectors: Tensor, weights: Tensor, current: Tensor) -> Tensor:
+        """A user's rule runs on the host, so that it may use NumPy and keep tensors of its own."""
+        is_ours = getattr(self.rule, "__module__", None) == __name__
+        given = (vectors, weights, current) if is_ours else (vectors.cpu(), weights, current.cpu())
+        return self._apply(*given).to(current.device)
+
+    def _apply(self, vectors: Tensor, weights: Tensor, current: Tensor) -> Tensor:
         if self.sees_current:
             return _checked(self.rule(vectors, weights, current=current, **self.options), current)
         parts = [part.contiguous() for part in vectors.split(self.sizes, dim=1)]

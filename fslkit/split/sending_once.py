@@ -14,7 +14,7 @@ import torch
 from fslkit.split.client import Client
 from fslkit.split.log import payload_of
 from fslkit.split.model.examples import join_batches
-from fslkit.split.model.nests import Nest, mapped, tensors_in
+from fslkit.split.model.nests import Nest, mapped, moved, tensors_in
 from fslkit.split.party import Snapshot
 from fslkit.split.peers import Kept, Peer, Peers, Scoring, Turn
 from fslkit.split.privacy.gradients import Singles, singles
@@ -136,6 +136,7 @@ class OnceSteps(Steps):
         if values.keys() != {"activation", "labels"} or not torch.is_tensor(values["labels"]):
             raise ValueError("its message needs an activation and labels, and nothing else")
         labels = values["labels"].split(1)
+        values = moved(values, self.roles.halves.device)  # those from a checkpoint are on the host
         pairs = zip(_singles(self.roles, values["activation"], len(labels)), labels, strict=True)
         return [{"activation": activation, "labels": label} for activation, label in pairs]
 

@@ -91,15 +91,18 @@ class Server:
         if peer.turn and peer.turn.is_waiting:
             return self._queue(peer.turn, answer)
         self.steps.take_account(peer, answer)
-        self.log.take_report(peer, (answer.report or {}).get("steps", {}))
+        self.log.take_report(peer, answer.steps_logged())
         if (steering := self.peers.steering(peer)).scheduler is not None:
             steering.consult(replace(steering.last, latency_ms=answer.latency_ms))
         if peer.scoring:
             self.validation.take(peer, peer.scoring, answer)
         elif not peer.turn:
             raise ValueError("it sent something that nobody ordered")
-        elif self.steps.take(peer, peer.turn, answer):
-            self._end_turn(peer)
+        else:
+            with self.peers.checks.in_step(peer.name, min(peer.steps, peer.turn.last_step - 1)):
+                has_ended = self.steps.take(peer, peer.turn, answer)
+            if has_ended:
+                self._end_turn(peer)
         self.validation.ask(peer)
 
     def _end_turn(self, peer: Peer) -> None:
@@ -107,7 +110,9 @@ class Server:
         self.training.pop(peer.index, None)
 
     def average(self, epoch: int, share: float = 1.0) -> None:
-        self.log.epoch(epoch).setdefault("drift", drift(self.aggregator.state.offers))
+        self.peers.checks.settle()
+        offers, device = self.aggregator.state.offers, self.aggregator.device
+        self.log.epoch(epoch).setdefault("drift", drift(offers, device))
         self.aggregator.average(epoch, share)
 
     # A joint step waits for every client that is training.
@@ -173,6 +178,7 @@ class Server:
             self.log.add_event(f"{peer.name} came back")
 
     def saved(self) -> SavedServer:
+        self.peers.checks.settle()
         rule, evaluations = state_of(self.aggregator.averaging.rule), self.validation.state
         return SavedServer(
             self.peers.saved(), self.aggregator.state, rule, evaluations, self.log.saved()
@@ -181,6 +187,7 @@ class Server:
     def restore(self, saved: SavedServer) -> None:
         self.peers.restore(saved.peers)
         self.aggregator.state, self.validation.state = saved.averaged, saved.evaluations
+        saved.averaged.weights = saved.averaged.weights.to(self.roles.halves.device)
         restore(self.aggregator.averaging.rule, saved.rule)
         self.log.restore(saved.log)
         self.training = {peer.index: peer for peer in self.peers if peer.turn}

@@ -12,6 +12,7 @@ from fslkit.split.log import Log, payload_of
 from fslkit.split.methods.crossing import PERSONAL, Crossing
 from fslkit.split.methods.ends import ServerEnd
 from fslkit.split.methods.messages import Message
+from fslkit.split.model.checks import Number
 from fslkit.split.model.randomness import Draws
 from fslkit.split.peers import Peer, Turn
 from fslkit.split.wire.encoding import Values
@@ -156,17 +157,21 @@ class Steps:
             if roles.is_checked and roles.splits and not turns[0].is_checked
             else nullcontext()
         )
-        buffers = learner.whole.read_buffers()
+        checks = self.peers.checks
+        # Where checks wait, a batch that fails ends the run.
+        is_final = is_last and checks.may_wait
+        put_back = (lambda: None) if is_final else learner.whole.buffers_as_they_are()
+        named = checks.in_step(peers[0].name if len(peers) == 1 else None, peers[0].steps)
         unbilled = self.peers.work.paused() if roles.defines("flops") else nullcontext()
         try:
-            with roles.naming(hook), draws, watch, unbilled:
+            with roles.naming(hook), named, draws, watch, unbilled:
                 yield end
         except Exception:
             learner.clear()
-            learner.whole.write_buffers(buffers)
+            put_back()
             raise
         if not (is_last or end._stepped):
-            learner.whole.write_buffers(buffers)
+            put_back()
         turns[0].is_checked |= is_last
         self.peers.party.check_memory(hook)
 
@@ -199,7 +204,7 @@ class Steps:
             self.log.record(gradients=seen, gradient_steps=torch.tensor([peer.index, peer.steps]))
         return reply
 
-    def _finish(self, peer: Peer, turn: Turn, values: Values, columns: dict[str, float]) -> None:
+    def _finish(self, peer: Peer, turn: Turn, values: Values, columns: dict[str, Number]) -> None:
         turn.trip, turn.received, turn.is_waiting = 0, {}, False
         seen = {"activations": values.get("activation"), "labels": values.get("labels")}
         if self.log.keeps:
@@ -222,7 +227,7 @@ class Steps:
             self._count(peer, turn, self._examples(peer, []), {}, 0)
 
     def _count(
-        self, peer: Peer, turn: Turn, examples: int, columns: dict[str, float], size: int
+        self, peer: Peer, turn: Turn, examples: int, columns: dict[str, Number], size: int
     ) -> None:
         self.log.add_step(
             peer, "train", self._epoch_of(turn), columns | peer.reported.pop(peer.steps, {}), size

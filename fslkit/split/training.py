@@ -14,7 +14,7 @@ from torch import Tensor
 from fslkit.split.methods.crossing import PERSONAL, Crossing
 from fslkit.split.methods.ends import ClientEnd
 from fslkit.split.model.cost import Work
-from fslkit.split.model.examples import fetch, size
+from fslkit.split.model.examples import size
 from fslkit.split.model.learner import Flattener, Learner, Weights, stashing
 from fslkit.split.model.nests import Nest, moved, tensors_in
 from fslkit.split.model.randomness import Batches
@@ -22,7 +22,7 @@ from fslkit.split.party import Party, Snapshot
 from fslkit.split.roles import Roles
 from fslkit.split.wire.encoding import Encoder, Values
 from fslkit.split.wire.lanes import Sent
-from fslkit.split.wire.protocol import Answer, Batch, Order
+from fslkit.split.wire.protocol import Answer, Batch, Column, Order
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class TrainingState:
     optimizer: list[dict[str, Any]] = field(default_factory=list)
     gradients: list[Tensor | None] = field(default_factory=list)  # not yet applied
     method: dict[str, Any] | None = None
-    logged: dict[int, dict[str, float]] = field(default_factory=dict)  # by step; not yet reported
+    logged: dict[int, dict[str, Any]] = field(default_factory=dict)  # by step; not yet reported
     private_steps: int = 0  # those that count against dp_epsilon
     # Where each example crosses once: those of training that have, and those of validation.
     sent: set[int] = field(default_factory=set)
@@ -73,14 +73,14 @@ class ThriftyEnd(ClientEnd):
     """In a crowd. A graph takes megabytes, so it runs its forward pass again for the gradient."""
 
     def half(self, inputs: Nest) -> Nest:
-        self._again = inputs, copy.copy(self._forward_draws), self._learner.read_buffers()
+        self._again = inputs, copy.copy(self._forward_draws), self._learner.buffers_as_they_are()
         with torch.no_grad():
             return super().half(inputs)
 
     def backward(self, values: Nest, gradient: Nest) -> None:
         if gradient is not None:
-            inputs, self._forward_draws, buffers = self._again
-            self._learner.write_buffers(buffers)
+            inputs, self._forward_draws, put_buffers_back = self._again
+            put_buffers_back()
             billed, values = self._work.flops, super().half(inputs)
             self._work.flops = billed  # a real device would have kept its graph
         super().backward(values, gradient)
@@ -92,6 +92,7 @@ class Training:
     ) -> None:
         self.roles, self.settings, self.member = roles, roles.settings, member
         self.dataset, self.encoder, self.work = dataset, encoder, work
+        self.checks = encoder.lanes.checks
         self.placement, self.halves = roles.placement(member.name), encoder.halves
         self.batches = Batches(self.settings, roles.drawer(member.index), size(dataset))
         self.order: Order | None = None  # of the turn in progress
@@ -105,6 +106,10 @@ class Training:
         self.first = self.placement.sent_format.initial
         self.state = TrainingState(self.first, self.placement.first_kept)
         self.party: Party | None = None
+
+    @property
+    def is_in_a_step(self) -> bool:
+        return bool(self.in_flight)
 
     def take_weights(self, weights: Weights) -> None:
         self.state.base, self.state.in_round = weights, False
@@ -158,7 +163,8 @@ class Training:
         step.trips += 1
         usual = "gradient" if step.trips == self.roles.method.trips else "output"
         self.encoder.lanes.step = self.batches, step.end.steps
-        with self.encoder.lanes.answering(step.sent) if step.sent else nullcontext():
+        answering = self.encoder.lanes.answering(step.sent) if step.sent else nullcontext()
+        with answering, self.checks.in_step(self.member.name, step.end.steps):
             values = self.encoder.unpack_batch("down", reply, usual)
         if not self.placement.learns_before_the_cut:  # it is sent none
             values.setdefault("gradient", None)
@@ -250,11 +256,13 @@ class Training:
         if self.roles.is_checked and self.order and number == self.order.step:
             end._crossing = Crossing(end.epoch == 1, self._check_start)
         with end._forward_draws:
-            batch = fetch(self.halves.task, self.dataset, self._examples(number))
+            batch = self.halves.fetch(self.dataset, self._examples(number))
         if self.roles.defines("flops"):
             self.work.add(len(batch[1]) * self.roles.declared_flops(self.placement)[0])
         draws = self._awake().draws("client_step", number)
-        return Step(end, draws), moved(batch, self.halves.device)
+        inputs, labels = moved(batch, self.halves.device)
+        self.encoder.note_labels(labels, batch[1])
+        return Step(end, draws), (inputs, labels)
 
     @contextmanager
     def _running(self, step: Step) -> Iterator[None]:
@@ -262,7 +270,8 @@ class Training:
         parts = not roles.splits, "server" in roles.held
         watch = crossing and crossing.watching(step.end.layers, roles.crosses, *parts)
         unbilled = self.work.paused() if roles.defines("flops") else nullcontext()
-        with roles.naming("client_step"), step.draws, watch or nullcontext(), unbilled:
+        named = self.checks.in_step(self.member.name, step.end.steps)
+        with roles.naming("client_step"), named, step.draws, watch or nullcontext(), unbilled:
             yield
         if columns := step.end._take_columns():
             self.state.logged.setdefault(step.end.steps, {}).update(columns)
@@ -285,8 +294,9 @@ class Training:
         """A round that begins from some of a client's own last weights trains a personal model."""
         if not (self.given and self.state.trained):
             return
-        now, given, own = map(
-            torch.cat, (self.learner.averaged.read(), self.given, self.state.trained)
+        now, given, own = (
+            torch.cat([vector.cpu(), buffers])
+            for vector, buffers in (self.learner.averaged.read(), self.given, self.state.trained)
         )
         changed = now != given
         if (now - own)[changed].norm() < (now - given)[changed].norm():
@@ -297,9 +307,11 @@ class Training:
     def _end_turn(self, answer: Answer) -> None:
         assert self.order is not None
         state = self.state
+        self.checks.settle()
         state.own = Flattener(self.learner.layers, self.placement.kept).read()
         if self.order.upload:
-            self._upload(answer)
+            message = self._awake().run("upload", self._end(ClientEnd), keys=(self.steps,))
+            self._pack_upload(answer, message, self.learner.averaged.read_buffers())
             state.in_round = False
             # For `_check_start`. To put weights back, a method must remember them or be sent them.
             may_keep = self.roles.is_checked and (
@@ -311,27 +323,31 @@ class Training:
             self._rest()  # it may be long until its next round
         self.order = self.given = None
 
-    def _upload(self, answer: Answer) -> None:
+    def _pack_upload(self, answer: Answer, message: Any, buffers: Tensor) -> None:
         state, encoder, form = self.state, self.encoder, self.placement.sent_format
-        message = self._awake().run("upload", self._end(ClientEnd), keys=(self.steps,))
         vector = message.get("weights") if isinstance(message, Mapping) else None
-        buffers = self.learner.averaged.read_buffers()
         with self.roles.naming("upload"):
             answer.update = form.buffers_alone(buffers)
             if isinstance(vector, Tensor) and vector.is_floating_point():
                 if vector.shape != state.base.vector.shape:
                     raise ValueError('its "weights" must be as long as client.weights().')
                 own = not self.roles.is_built_in  # which might keep the vector, and change it
-                weights = Weights(vector.detach().to("cpu", torch.float32, copy=own), buffers)
+                weights = Weights(
+                    vector.detach().to(self.halves.device, torch.float32, copy=own), buffers
+                )
                 answer.update = form.pack(encoder.lanes, "upload", weights, state.base)
                 message = {name: value for name, value in message.items() if name != "weights"}
             answer.upload = encoder.pack("upload", message)
 
     def stamped(self, answer: Answer) -> Answer:
         """An answer that is about to leave takes along what the steps have logged."""
-        if self.state.logged:
-            answer.report = (answer.report or {}) | {"steps": self.state.logged}
-            self.state.logged = {}
+        columns: dict[str, Column] = {}
+        for step, row in self.state.logged.items():
+            for name, value in row.items():
+                column = columns.get(name) or columns.setdefault(name, Column(name))
+                column.steps.append(step)
+                column.values.append(value if isinstance(value, Tensor) else float(value))
+        answer.logged, self.state.logged = list(columns.values()), {}
         return answer
 
     def _end(self, kind: type[ClientEnd]) -> Any:
@@ -339,7 +355,7 @@ class Training:
         own = self.member.name, self.batches.examples, self.state.base
         end = kind(self.halves, self._awake().method, self.learner, epoch, *own)
         end.steps, end._is_whole = self.steps, not self.roles.splits
-        end._hides_labels, end._work = self.member.hides_labels, self.work
+        end._hides_labels, end._work, end._checks = self.member.hides_labels, self.work, self.checks
         return end
 
     # A client outside a round is only its state.

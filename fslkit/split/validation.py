@@ -73,6 +73,7 @@ class Validation:
         self.look_at: Callable[[Peer], tuple[Weights, dict[str, Any]]] | None = None
 
     def present_model(self, epoch: int) -> Evaluation:
+        self.peers.checks.settle()
         averaged = self.aggregator.state
         method = self.peers.party.state() if self.roles.crosses else {}
         return Evaluation(
@@ -183,7 +184,7 @@ class Validation:
         shared, placement = evaluation.common, self.peers.placement(peer)
         if placement.averaged:
             pairs = zip(shared, placement.averaged_part.take(evaluation.weights), strict=True)
-            shared = Weights(*map(torch.cat, pairs))
+            shared = Weights(*(torch.cat([ours.to(its.device), its]) for ours, its in pairs))
         return Snapshot(shared, personal, evaluation.method)
 
     def _path(self, peer: Peer, evaluation: Evaluation, personal: Weights) -> Path:

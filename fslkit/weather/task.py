@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import expit, huber
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import Tensor, nn
 
@@ -80,32 +79,17 @@ class RainTask(Task):
         return roc_auc_score(rainy, read_outputs(outputs)[0].numpy())
 
     def pack_labels(self, labels: Tensor) -> bytes:
-        return pack_totals(labels.cpu().numpy())
+        return pack_totals(labels.numpy(force=True))
 
     def unpack_labels(self, data: bytes, count: int) -> Tensor:
         return torch.from_numpy(unpack_totals(data, count))
 
-    def log_columns(self, outputs: Tensor, labels: Tensor) -> dict[str, float]:
-        """The loss's parts again, in NumPy: on so few values, each call of torch costs far more."""
-        (logit, log_amount), totals = (
-            outputs.detach().cpu().double().numpy().T,
-            labels.cpu().numpy(),
-        )
-        rainy = totals > self.cutoff
-        surprise = np.logaddexp(0, np.where(rainy, -logit, logit))
-        if gamma := self.settings.focal_gamma:
-            surprise *= np.maximum(1 - np.exp(-surprise), 1e-8) ** gamma
-        columns = {
-            "Target": totals,
-            "Prediction": np.expm1(np.minimum(np.maximum(log_amount, 0), MAX_LOG_AMOUNT)),
-            "RainFlag": rainy,
-            "RainProbability": expit(logit),
-            "ClassificationLoss": surprise,
-        }
-        means = np.array(list(columns.values())).sum(axis=1) / len(totals)
-        misses = huber(1, log_amount[rainy] - np.log1p(totals[rainy]))
-        regression = float(misses.sum() / max(len(misses), 1))
-        return dict(zip(columns, means.tolist(), strict=True)) | {"RegressionLoss": regression}
+    def log_columns(self, outputs: Tensor, labels: Tensor) -> dict[str, Any]:
+        logit, log_amount = outputs.unbind(dim=1)
+        amount = log_amount.clamp(0, MAX_LOG_AMOUNT).expm1()
+        means = torch.stack([labels, amount, labels > self.cutoff, logit.sigmoid()]).mean(dim=1)
+        names = [name for name in self.step_columns if name != "Loss"]
+        return dict(zip(names, (*means, *loss_parts(outputs, labels, self.settings)), strict=True))
 
     def tabulate(self, predictions: Tensor, labels: Tensor) -> dict[str, Any]:
         probability, amount = read_outputs(predictions)

@@ -94,6 +94,7 @@ class Windows(Dataset):
     totals: Tensor
     ends: np.ndarray  # each window's last hour, as a row of `frame`
     seq_len: int
+    _is_fixed = True
 
     def __len__(self) -> int:
         return len(self.ends)

@@ -1,6 +1,5 @@
 """The `client` and the `server` that a method's code is handed."""
 
-import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,10 +9,13 @@ from torch import Tensor, nn
 
 from fslkit.split.methods.crossing import Crossing
 from fslkit.split.methods.messages import Message, Upload
+from fslkit.split.model.checks import Checks, Number
 from fslkit.split.model.cost import Work
 from fslkit.split.model.halves import Halves
 from fslkit.split.model.learner import Learner, Weights, base_rate, rate_factor
 from fslkit.split.model.nests import Nest, as_float32, call, mapped
+
+BAD_LOSS = "the loss is NaN or infinite. Check the data, or lower the rates."
 
 
 class End:
@@ -21,6 +23,7 @@ class End:
     the `epoch`, which counts from 1, and `training`, which is false in an evaluation."""
 
     _work: Work
+    _checks = Checks()
 
     def __init__(self, halves: Halves, method: Any, learner: Learner, epoch: int) -> None:
         self.layers, self.parameters, self.epoch = learner.layers, learner.parameters, epoch
@@ -28,7 +31,7 @@ class End:
         self.training = True
         self._halves, self._method, self._learner = halves, method, learner
         self._crossing: Crossing | None = None  # in a step that is being checked
-        self._columns: dict[str, float] = {}  # for this step's row of the log
+        self._columns: dict[str, Number] = {}  # for this step's row of the log
         self._losses = 0
         self._stepped = self._has_learnt = False  # the weights have changed; by the optimiser
 
@@ -80,21 +83,30 @@ class End:
     def log(self, **numbers: Any) -> None:
         """Add columns to this step's row of `run.steps`. `Loss` is also the history's loss."""
         for name, number in numbers.items():
-            self._columns[name] = float(number.detach() if isinstance(number, Tensor) else number)
-
-    def _log_loss(self, outputs: Any, labels: Tensor | None, loss: float) -> None:
-        """Several losses in one step are logged as their mean."""
-        self._losses += 1
-        row = {"Loss": loss}
-        if labels is not None:
-            row = self.task.log_columns(mapped(Tensor.detach, outputs), labels) | row
-        for name, value in row.items():
-            before = self._columns.get(name, value) if self._losses > 1 else value
+            is_unread = isinstance(number, Tensor) and number.numel() == 1
             self._columns[name] = (
-                value if value == before else before + (value - before) / self._losses
+                number.detach().reshape(()).clone() if is_unread else float(number)
             )
 
-    def _take_columns(self) -> dict[str, float]:
+    def _take_loss(
+        self, outputs: Any, labels: Tensor | None, loss: Tensor, through: str, complaint: str
+    ) -> Tensor:
+        """Check a loss, and log it if it is the model's own. Several in a step give their mean."""
+        value = loss.detach().reshape(()).clone()  # the step may yet change it in place
+        self._checks.require(value, complaint)
+        if through != "server":
+            return loss
+        self._losses += 1
+        row: dict[str, Number] = {"Loss": value}
+        if labels is not None:
+            row = self.task.log_columns(mapped(Tensor.detach, outputs), labels) | row
+        if self._losses > 1:
+            before = row | self._columns
+            row = {name: before[name] + (row[name] - before[name]) / self._losses for name in row}
+        self._columns |= row
+        return loss
+
+    def _take_columns(self) -> dict[str, Number]:
         columns, self._columns, self._losses = self._columns, {}, 0
         return columns
 
@@ -162,11 +174,8 @@ class ClientEnd(End):
             activation = self._from_cut(activation)
         with self._loss_draws:
             outputs, loss = self._halves.finish_pass(self.layers, through, activation, labels)
-        if not math.isfinite(value := loss.item()):
-            raise ValueError("the loss is NaN or infinite. Check the data, or lower the rates.")
-        if through == "server":
-            self._log_loss(outputs, None if self._hides_labels else labels, value)
-        return loss
+        shown = None if self._hides_labels else labels
+        return self._take_loss(outputs, shown, loss, through, BAD_LOSS)
 
     def send(self, message: Message) -> None:
         """Send without waiting. An epoch's messages travel together, at its end."""
@@ -228,16 +237,16 @@ class ServerEnd(End):
         if through == "server":
             activation = self._from_cut(activation)
         outputs, loss = self._halves.finish_pass(self.layers, through, activation, labels)
-        if not math.isfinite(value := loss.item()):
-            raise ValueError("its batch gives a NaN or infinite loss")
-        if through == "server":
-            self._log_loss(outputs, labels, value)
-        return loss
+        return self._take_loss(
+            outputs, labels, loss, through, "its batch gives a NaN or infinite loss"
+        )
 
     def step(self) -> None:
         """Let the optimiser apply the gradients, and clear them."""
-        if not math.isfinite(sum(p.grad.sum() for p in self.parameters if p.grad is not None)):
-            raise ValueError("its batch gives a NaN or infinite gradient")
+        if sums := [p.grad.sum() for p in self.parameters if p.grad is not None]:
+            self._checks.require(
+                torch.stack(sums).sum(), "its batch gives a NaN or infinite gradient"
+            )
         self._step()
 
     def shares(self, trained: dict[str, int] | None = None) -> dict[str, float]:

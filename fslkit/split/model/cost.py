@@ -101,8 +101,8 @@ class Work:
         axis = 1 if isinstance(first, _ConvNd) else -1
 
         def count(layer: nn.Module, inputs: Any, outputs: Any) -> None:
-            output = next(iter(tensors_in(outputs)), None)
-            if not self.is_counting or output is None or not output.ndim:
+            every = tensors_in(outputs)
+            if not (self.is_counting and every and (output := every[0]).ndim):
                 return
             own = layer.parameters() if is_deep else layer._parameters.values()
             weights = [weight for weight in own if weight is not None and weight.ndim > 1]
@@ -113,10 +113,19 @@ class Work:
                 / max(output.shape[axis], 1)
             )
             self.flops += flops
+            backwards = flops * (1 + any(weight.requires_grad for weight in weights))
             # A change in place would cut a view's own node out of the graph.
-            if node := (output if output._base is None else output._base).grad_fn:
-                passes = 1 + any(weight.requires_grad for weight in weights)
-                node.register_prehook(lambda _: self.add(passes * flops))
+            nodes = {(t if t._base is None else t._base).grad_fn for t in every}
+            billed: set[int] = set()
+
+            def bill(gradients: Any) -> None:
+                """Once in a backward pass, by whichever output that comes: a GRU's state, say."""
+                if (number := torch._C._current_graph_task_id()) not in billed:
+                    billed.add(number)
+                    self.add(backwards)
+
+            for node in filter(None, nodes):
+                node.register_prehook(bill)
 
         count.work = self  # type: ignore[attr-defined]
         return count

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, StackDataset, Subset, TensorDataset, default_collate
 
 from fslkit.settings import Settings
-from fslkit.split.model.nests import Nest, mapped, tensors_in
+from fslkit.split.model.nests import Nest, mapped, on, tensors_in
 from fslkit.split.model.randomness import generator
 from fslkit.split.model.task import Task
 
@@ -65,6 +65,7 @@ class Held(Dataset):
     labels: Tensor
     described: pd.DataFrame | None = None
     numbers: np.ndarray | None = None
+    _is_fixed = True
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -74,7 +75,7 @@ class Held(Dataset):
 
     def batch(self, indices: np.ndarray) -> tuple[Nest, Tensor]:
         chosen = torch.as_tensor(indices)
-        return mapped(lambda tensor: tensor.index_select(0, chosen), (self.inputs, self.labels))
+        return mapped(lambda t: t.index_select(0, on(t.device, chosen)), (self.inputs, self.labels))
 
     def rows(self, indices: np.ndarray) -> Any:
         if self.described is None:

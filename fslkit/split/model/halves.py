@@ -35,7 +35,13 @@ from fslkit.split.model.layers import (
     uses_bfloat16,
 )
 from fslkit.split.model.nests import Nest, as_float32, call, mapped, moved, tensors_in
-from fslkit.split.model.randomness import Draws, draws_randomness
+from fslkit.split.model.randomness import (
+    Draws,
+    DropoutDraws,
+    draws_only_for_dropout,
+    draws_randomness,
+)
+from fslkit.split.model.resident import Resident
 from fslkit.split.model.task import Task
 
 T = TypeVar("T")
@@ -51,7 +57,7 @@ class Halves:
 
     def __init__(self, task: Task, settings: Settings, datasets: list[Any]) -> None:
         self.settings, self.device = settings, find_device(settings.device)
-        self.task = own_copy(task)
+        self.task, self.resident = own_copy(task), Resident(self.device)
         self.is_pretrained, self.half_only = bool(task.base_model), has_absent(task.server)
         self.evaluation_size = task.evaluation_batch_size or settings.batch_size
         self.task._example_is_data = task.example is None or task._example_is_data
@@ -90,7 +96,12 @@ class Halves:
         """Find out whether training draws from the global generators, as dropout does; and
         which frozen weights really stay as they are, which a codebook's moving average does not."""
         trial = self.shared.copy(self.model)
-        self.is_random = draws_randomness(lambda: self._training_pass(trial)) or self.fetch_draws
+        with torch.no_grad():
+            self.is_random = (
+                draws_randomness(lambda: self._training_pass(trial)) or self.fetch_draws
+            )
+        may_only_drop = self.is_random and not (self.fetch_draws or self.half_only)
+        self.only_drops = may_only_drop and draws_only_for_dropout(self._gradients)
         if self.settings.dp_epsilon:
             self.remembering += _changed(_buffers(self.model), trial)
         if not self.is_pretrained:
@@ -123,6 +134,10 @@ class Halves:
         copied = self.shared.copy(layers, self.device, same)
         return copied.to(self.device) if isinstance(copied, nn.Module) else copied
 
+    def fetch(self, dataset: Any, indices: np.ndarray) -> tuple[Nest, Tensor]:
+        """A batch, whose inputs may be on the device already."""
+        return self.resident.fetch(self.task, dataset, indices)
+
     def stored(self, layers: nn.Module) -> dict[str, Tensor]:
         return stored_state(layers, self.is_pretrained)
 
@@ -138,7 +153,9 @@ class Halves:
 
     def randomness(self, *keys: int | str) -> AbstractContextManager[None]:
         """Seeded global generators for a block. A task with no randomness skips their lock."""
-        return Draws(self.settings.seed, *keys) if self.is_random else nullcontext()
+        if not self.is_random:
+            return nullcontext()
+        return (DropoutDraws if self.only_drops else Draws)(self.settings.seed, *keys)
 
     def autocast(self) -> AbstractContextManager[object]:
         if self.in_bfloat16:
@@ -185,15 +202,27 @@ class Halves:
             raise ValueError("The task has no clients. Give it data, or an `example` batch.")
         return fetch(self.task, datasets[0], np.arange(2) % size(datasets[0]))
 
-    @torch.no_grad()
-    def _training_pass(self, model: nn.ModuleDict) -> None:
+    @torch.enable_grad()
+    def _gradients(self, drawing: AbstractContextManager[None]) -> list[Tensor]:
+        """A backward pass may draw again, as it does through `torch.utils.checkpoint`."""
+        trial = self.shared.copy(self.model)
+        with drawing:
+            loss = self._training_pass(trial)
+        if loss.requires_grad:
+            loss.backward()
+        return [loss, *(weight.grad for weight in trial.parameters() if weight.grad is not None)]
+
+    def _training_pass(self, model: nn.ModuleDict) -> Tensor:
         inputs, labels = self.example
         if len(labels) == 1 and self.has_batch_norm:
             inputs, labels = mapped(lambda tensor: torch.cat([tensor] * 2), (inputs, labels))
         activation = call(model["client"], inputs)
-        if not self.half_only:
-            outputs = self.task.run_server(model["server"], activation, labels)
-            placed(self.task.loss, "cpu")(outputs, labels)
+        if self.half_only:
+            return torch.zeros(())
+        outputs = self.task.run_server(model["server"], activation, labels)
+        return (model["loss"] if "loss" in model else placed(self.task.loss, "cpu"))(
+            outputs, labels
+        )
 
     def activation_values(self) -> int:
         """How many values cross the cut for one example."""

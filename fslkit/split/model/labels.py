@@ -15,7 +15,7 @@ def pack_tensor(labels: Tensor) -> bytes:
     """u8 dtype and storage; u8 count of later dimensions; their u32 sizes; the values."""
     if labels.dtype not in _DTYPES:
         labels = labels.float()
-    values = labels.detach().cpu().numpy()
+    values = labels.numpy(force=True)
     if not np.isfinite(values).all():
         raise ValueError("a label is NaN or infinite")
     with np.errstate(all="ignore"):  # the narrowest type that holds the values exactly

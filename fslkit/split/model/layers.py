@@ -1,12 +1,13 @@
 """A user's layers: their modes, their frozen weights, their device, and what is refused."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fslkit.provenance import weights_hash
@@ -126,6 +127,28 @@ class Shared:
         return copy.deepcopy(objects, {**memo, **same})
 
 
+class Swapping(nn.Module):
+    """Runs any function while `layers` hold other tensors in the place of their own."""
+
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+        # A layer that is used twice has one place, and a weight that two layers share has two.
+        first = {weight: name for name, weight in layers.named_parameters()}
+        self.places = {f"layers.{name}": name for name, _ in layers.named_buffers()} | {
+            place: first[weight]
+            for prefix, layer in self.named_modules()
+            for place, weight in layer.named_parameters(prefix, False, remove_duplicate=False)
+        }
+
+    def run(self, function: Callable[..., T], tensors: dict[str, Tensor], *arguments: Any) -> T:
+        state = {place: tensors[name] for place, name in self.places.items() if name in tensors}
+        return functional_call(self, state, (function, *arguments), tie_weights=False)
+
+    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+
 def stored_state(layers: nn.Module, is_pretrained: bool) -> dict[str, Tensor]:
     """The state without a pretrained model's frozen weights, which its task loads anew."""
     left_out = _frozen_state(layers) if is_pretrained else {}
@@ -156,6 +179,14 @@ def find_device(name: str | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"Setting device={name!r}: torch cannot use it here. Try cpu.") from None
     return device
+
+
+def repeatably(device: torch.device) -> AbstractContextManager[None]:
+    """Left to itself, cuDNN adds up in any order, and rounds float32 to ten bits."""
+    if device.type != "cuda":
+        return nullcontext()
+    cudnn = torch.backends.cudnn
+    return cudnn.flags(cudnn.enabled, benchmark=False, deterministic=True, allow_tf32=False)
 
 
 def uses_bfloat16(precision: str | None, device: torch.device, model: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from fslkit.parameters import ParameterCodec
 from fslkit.settings import Settings
 
 OPTIMIZERS: dict[str, Any] = {
@@ -33,7 +32,12 @@ class Weights(NamedTuple):
     buffers: Tensor  # float64, which holds integer counters exactly; never compressed
 
     def same_as(self, other: "Weights") -> bool:
-        return all(a is b or torch.equal(a, b) for a, b in zip(self, other, strict=True))
+        pairs = zip(self, other, strict=True)
+        return all(a is b or torch.equal(a, b.to(a.device)) for a, b in pairs)
+
+    def to(self, device: torch.device) -> "Weights":
+        """Those that come from a file or a socket are on the host."""
+        return self._replace(vector=self.vector.to(device))
 
 
 NO_WEIGHTS = Weights(torch.zeros(0), torch.zeros(0, dtype=torch.float64))
@@ -57,24 +61,30 @@ class Flattener:
         self.named = {name: every[name] for name in names if name in every}
         self.buffer_names = [name for name in names if name not in every]
 
-    @cached_property
-    def _codec(self) -> tuple[ParameterCodec, nn.Module]:
-        parameters = nn.ParameterList(self.named.values())
-        return ParameterCodec(parameters), parameters
-
     def read(self) -> Weights:
-        return Weights(self.read_vector().cpu(), self.read_buffers())
+        """The vector is on the module's device, and the buffers on the host."""
+        return Weights(self.read_vector(), self.read_buffers())
 
     def read_vector(self) -> Tensor:
-        return self._codec[0].encode(self._codec[1]) if self.named else NO_WEIGHTS.vector
+        if not self.named:
+            return NO_WEIGHTS.vector
+        return torch.cat([parameter.detach().reshape(-1) for parameter in self.named.values()])
 
     def write(self, weights: Weights) -> None:
         self.write_vector(weights.vector)
         self.write_buffers(weights.buffers)
 
+    @torch.no_grad()
     def write_vector(self, vector: Tensor) -> None:
-        if self.named:
-            self._codec[0].apply_vector(vector, self._codec[1])
+        if not (parameters := list(self.named.values())):
+            return
+        sizes = [parameter.numel() for parameter in parameters]
+        is_tensor = isinstance(vector, Tensor)
+        if not (is_tensor and vector.shape == (sum(sizes),) and vector.dtype == torch.float32):
+            raise ValueError(f"the weights must be one float32 tensor of {sum(sizes):,} values.")
+        pieces = vector.to(parameters[0].device).split(sizes)
+        for parameter, piece in zip(parameters, pieces, strict=True):
+            parameter.copy_(piece.view(parameter.shape))
 
     def write_buffers(self, values: Tensor) -> None:
         buffers = self._buffers()
@@ -87,6 +97,16 @@ class Flattener:
     def read_buffers(self) -> Tensor:
         buffers = [buffer.cpu().double().reshape(-1) for buffer in self._buffers()]
         return torch.cat(buffers) if buffers else NO_WEIGHTS.buffers
+
+    def buffers_as_they_are(self) -> Callable[[], None]:
+        """A function that puts them back. They stay on their device meanwhile."""
+        copies = [buffer.clone() for buffer in self._buffers()]
+
+        def put_back() -> None:
+            for buffer, copy in zip(self._buffers(), copies, strict=True):
+                buffer.data.copy_(copy)
+
+        return put_back
 
     def buffer_sizes(self) -> list[int]:
         return [buffer.numel() for buffer in self._buffers()]
@@ -137,7 +157,7 @@ class Learner(Flattener):
             torch.full([parameter.numel()], base_rate(self.settings, name.partition(".")[0]))
             for name, parameter in self.averaged.named.items()
         ]
-        return torch.cat([NO_WEIGHTS.vector, *rates])
+        return torch.cat([NO_WEIGHTS.vector, *rates]).to(self.averaged.read_vector().device)
 
     @torch.no_grad()
     def step(self, epoch: int, anchor: Weights | None = None) -> None:
@@ -157,9 +177,10 @@ class Learner(Flattener):
         self.clear()
 
     def _clip(self, parameters: list[nn.Parameter]) -> None:
-        norms = [p.grad.norm().item() for p in parameters if p.grad is not None]
-        if math.hypot(*norms) > 0.99 * self.settings.clip_norm:  # most steps need no clipping
-            nn.utils.clip_grad_norm_(parameters, self.settings.clip_norm)
+        """As torch's `clip_grad_norm_`, whose own Python costs more than a small model's sums."""
+        if gradients := [p.grad for p in parameters if p.grad is not None]:
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            torch._foreach_mul_(gradients, clipping_factor(norm, self.settings))
 
     def _pull_towards(self, anchor: Weights) -> None:
         parameters = list(self.averaged.named.values())
@@ -192,7 +213,7 @@ class Learner(Flattener):
 
     def load_optimizer_state(self, states: list[dict[str, Any]]) -> None:
         for (optimizer, _), state in zip(self.optimizers if states else [], states, strict=True):
-            optimizer.load_state_dict(state)
+            optimizer.load_state_dict(optimizer.state_dict() | state)  # a stack keeps no groups
 
 
 def _ours(groups: list[dict[str, Any]], settings: Settings) -> torch.optim.Optimizer:
@@ -214,6 +235,10 @@ def _users(build: Any, parameters: list[nn.Parameter], rate: float) -> torch.opt
 
 def base_rate(settings: Settings, part: str) -> float:
     return settings.client_lr if part == "client" else settings.server_lr
+
+
+def clipping_factor(norm: Tensor, settings: Settings) -> Tensor:
+    return (settings.clip_norm / (norm + 1e-6)).clamp(max=1.0)
 
 
 def rate_factor(settings: Settings, epoch: int) -> float:

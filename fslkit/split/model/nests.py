@@ -36,7 +36,13 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 
 def moved(nest: Nest, device: torch.device) -> Nest:
-    return mapped(lambda tensor: tensor.to(device), nest)
+    return mapped(lambda tensor: on(device, tensor), nest)
+
+
+def on(device: torch.device, tensor: Tensor) -> Tensor:
+    """A copy to CUDA need not wait for the card: memory that is not pinned is read at once."""
+    is_safe = device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned()
+    return tensor.to(device, non_blocking=is_safe)
 
 
 def as_float32(nest: Nest) -> Nest:

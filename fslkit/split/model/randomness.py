@@ -8,13 +8,17 @@ import math
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from fslkit.settings import Settings
 
@@ -69,9 +73,56 @@ class Draws:
             self.__enter__()
 
 
-def _torch_generators() -> list[torch.Generator]:
+class DropoutDraws(Draws):
+    """The same numbers, for a model that draws only for dropout. The generators are swapped for
+    just those calls, so other threads compute meanwhile."""
+
+    def __enter__(self) -> None:
+        self.mode = _AtDropout(self).__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self.mode.__exit__(None, None, None)
+        del self.mode
+
+
+class _AtDropout(TorchFunctionMode):
+    def __init__(self, draws: Draws) -> None:
+        self.draws = draws
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _WITH_DROPOUT:
+            return func(*args, **(kwargs or {}))
+        with _GLOBAL_GENERATORS:
+            sources, draws = _torch_generators(), self.draws
+            outer = [source.get_state() for source in sources]
+            for place, source in enumerate(sources):
+                if draws.own:
+                    source.set_state(draws.own[place])
+                else:
+                    source.manual_seed(derive(draws.seed, *draws.keys))
+            try:
+                return func(*args, **(kwargs or {}))
+            finally:
+                draws.own = tuple(source.get_state() for source in sources)
+                for source, state in zip(sources, outer, strict=True):
+                    source.set_state(state)
+
+
+_WITH_DROPOUT = {
+    *(getattr(functional, name) for name in dir(functional) if "dropout" in name),
+    *(functional.scaled_dot_product_attention, functional.multi_head_attention_forward),
+    *(torch.dropout, torch.lstm, torch.gru),
+}
+_OF_MPS = SimpleNamespace(
+    manual_seed=torch.mps.manual_seed,
+    get_state=torch.mps.get_rng_state,
+    set_state=torch.mps.set_rng_state,
+)
+
+
+def _torch_generators() -> list[Any]:
     on_cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [torch.default_generator, *on_cuda]
+    return [torch.default_generator, *on_cuda, *[_OF_MPS] * torch.backends.mps.is_available()]
 
 
 def _states() -> tuple[Any, ...]:
@@ -97,6 +148,13 @@ def draws_randomness(action: Callable[[], object]) -> bool:
     with Draws(0):
         action()
         return next_draws() != untouched
+
+
+def draws_only_for_dropout(action: Callable[[AbstractContextManager[None]], list[Tensor]]) -> bool:
+    """Whether `action` gives the same under `DropoutDraws` as under `Draws`, and draws no more."""
+    wanted, found = action(Draws(1)), list[Tensor]()
+    draws_more = draws_randomness(lambda: found.extend(action(DropoutDraws(1))))
+    return not draws_more and all(map(torch.equal, found, wanted))
 
 
 MAX_STEPS_PER_EPOCH = 1_000_000

@@ -22,7 +22,7 @@ SUMMARY_KEYS = {
     *("bytes_reporting", "rounds", "partial_rounds", "stale_updates", "events", "test_codecs"),
     *("untested_clients", "notes", "plugins", "format_version", "higher_is_better"),
     *("untrained_validation_score", "validation_baselines", "flops_by_client"),
-    *("personal_test_score", "test_score_without_party", "matching"),
+    *("personal_test_score", "test_score_without_party", "matching", "stacked"),
 }
 
 

@@ -222,8 +222,8 @@ class Task:
         """The labels of `count` examples. A bad payload is a ValueError."""
         return unpack_tensor(data, count)
 
-    def log_columns(self, outputs: Tensor, labels: Tensor) -> dict[str, float]:
-        """Values of one batch for steps.parquet, beside its loss."""
+    def log_columns(self, outputs: Tensor, labels: Tensor) -> dict[str, Any]:
+        """One batch's numbers for steps.parquet, beside its loss. Tensors are read later."""
         return {}
 
     def tabulate(self, predictions: Tensor, labels: Tensor) -> dict[str, Any]:

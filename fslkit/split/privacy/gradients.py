@@ -5,12 +5,12 @@ Every example is computed alone, as a batch of one, on its own view of the weigh
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.func import vmap
 
+from fslkit.split.model.layers import Swapping
 from fslkit.split.model.nests import Nest, mapped, tensors_in
 
 
@@ -45,32 +45,13 @@ def _count(batch: Nest) -> int:
     return counts.pop()
 
 
-class _Runner(nn.Module):
-    """Lets `functional_call` swap the weights of `layers` while any function runs."""
-
-    def __init__(self, layers: nn.Module) -> None:
-        super().__init__()
-        self.layers = layers
-
-    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(*arguments)
-
-
 class PerExample:
     """One step of one end. `at_once` vectorises the examples, which not every layer allows."""
 
     def __init__(self, layers: nn.Module, at_once: bool) -> None:
-        self.runner, self.at_once = _Runner(layers), at_once
-        self.weights = {name: p for name, p in self.runner.named_parameters() if p.requires_grad}
-        # A layer that is used twice has one place, and a weight that two layers share has two.
-        first = {weight: name for name, weight in self.weights.items()}
-        self.places = {
-            place: first[weight]
-            for prefix, layer in self.runner.named_modules()
-            for place, weight in layer.named_parameters(prefix, False, remove_duplicate=False)
-            if weight.requires_grad
-        }
-        self.buffers = dict(self.runner.named_buffers())
+        self.swapping, self.at_once = Swapping(layers), at_once
+        self.weights = {name: p for name, p in layers.named_parameters() if p.requires_grad}
+        self.buffers = dict(layers.named_buffers())
         self.views: dict[str, Tensor] = {}  # (examples, *the weight's shape), with no copy
 
     def map(self, function: Callable[..., Nest], *batches: Nest) -> Nest:
@@ -85,9 +66,8 @@ class PerExample:
 
         def alone(own: dict[str, Tensor], *example: Nest) -> Nest:
             # What a layer notes in its buffers is thrown away, since that would carry no noise.
-            state = {name: buffer.clone() for name, buffer in self.buffers.items()}
-            state |= {place: own[name] for place, name in self.places.items()}
-            return functional_call(self.runner, state, (function, *example), tie_weights=False)
+            buffers = {name: buffer.clone() for name, buffer in self.buffers.items()}
+            return self.swapping.run(function, own | buffers, *example)
 
         if self.at_once and not any(isinstance(batch, Singles) for batch in batches):
             ones = [mapped(lambda tensor: tensor[:, None], batch) for batch in batches]

@@ -21,7 +21,7 @@ from fslkit.split.peers import Peer
 from fslkit.split.roles import Roles
 from fslkit.split.state import pack_tree
 from fslkit.split.wire.encoding import ALWAYS_ALLOWED, LONGER_INPUTS
-from fslkit.split.wire.protocol import MAX_MESSAGE_BYTES, Answer
+from fslkit.split.wire.protocol import MAX_MESSAGE_BYTES, Answer, Column
 
 REPORT_BYTES = 32 * 2**20
 
@@ -111,16 +111,16 @@ class Inspector:
         _need(
             math.isfinite(answer.score and answer.score.value or 0), "its score is NaN or infinite"
         )
+        self._logged(peer, answer.logged)
         if answer.hello:
             is_few = answer.hello.test_examples <= MAX_TEST_EXAMPLES
             _need(is_few, f"it has more than {MAX_TEST_EXAMPLES:,} test examples")
             _need(len(peer.spent) < MAX_ITEMS, "it has changed its noise too often")
             return self._extras(report)
         _need(
-            report.keys() <= {"steps", "predictions", "labels", "own"},
+            report.keys() <= {"predictions", "labels", "own"},
             "its report has unknown parts",
         )
-        self._steps(peer, report.get("steps", {}))
         if report.keys() & {"predictions", "labels"}:
             self._test(peer, report)
         if "own" in report:
@@ -133,21 +133,16 @@ class Inspector:
         is_known = pack_tree(state) in map(pack_tree, (None, {}, self.first_state))
         _need(is_known, "it reported a state of its own")
 
-    def _steps(self, peer: Peer, steps: dict[Any, Any]) -> None:
+    def _logged(self, peer: Peer, columns: list[Column]) -> None:
+        steps = {step for column in columns for step in column.steps}
         _need(len(steps) <= peer.per_epoch + 1, "it reported more steps than an epoch has")
-        for step, row in steps.items():
-            _need(isinstance(row, dict), "its log has a row that is no dict")
-            added = self.added[peer.index] | row.keys() - self.columns
-            fits = len(added) <= MAX_COLUMNS * (not self.roles.is_built_in)
-            _need(
-                type(step) is int and fits and all(map(_is_text, added)),
-                "it logged an unknown column",
-            )
-            self.added[peer.index] = added
-            _need(
-                all(isinstance(v, int | float) and not abs(v) > 1e30 for v in row.values()),
-                "it logged something that is no number",
-            )
+        added = self.added[peer.index] | {column.name for column in columns} - self.columns
+        fits = len(added) <= MAX_COLUMNS * (not self.roles.is_built_in)
+        _need(fits and all(map(_is_text, added)), "it logged an unknown column")
+        self.added[peer.index] = added
+        for column in columns:
+            _need(len(column.steps) == len(column.values), "its log is malformed")
+            _need(not any(abs(v) > 1e30 for v in column.values), "it logged too large a number")
 
     def _test(self, peer: Peer, test: dict[Any, Any]) -> None:
         is_ordered = peer.scoring and peer.scoring.phase == "test"

@@ -27,6 +27,7 @@ from fslkit.split.transport.hub import Channel, Event, Hub
 from fslkit.split.transport.serialization import deserialized
 from fslkit.split.wire.protocol import (
     GRPC_PREFIX,
+    REPORTED,
     STOP,
     Answer,
     JoinResponse,
@@ -184,7 +185,8 @@ class Served(Coordinator):
             self.server.send(peer, Order(command=STOP))
 
     def _count(self, peer: Peer, seat: Seat, answer: Answer, length: int) -> None:
-        own = length if answer.report is None else size_of(replace(answer, report=None))
+        has_more = answer.report is not None or answer.logged
+        own = size_of(answer, without=REPORTED) if has_more else length
         self.log.state.bytes_reporting += length - own
         seat.bytes_up = self.log.count_answer(peer, answer, own + GRPC_PREFIX)
 

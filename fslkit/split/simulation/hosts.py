@@ -52,9 +52,10 @@ class Hosts:
             self.journals[job.client] = Journal(copy.deepcopy(client.saved()))
         if job.client in self.journals:
             self.journals[job.client].jobs.append(job)
-        for answer in client.obey(job.order, job.round_trip_ms):
-            result.answers.append(answer)
-            result.flops.append(client.work.take())
+        with client.checks.telling_first():
+            for answer in client.obey(job.order, job.round_trip_ms):
+                result.answers.append(answer)
+                result.flops.append(client.work.take())
         result.flops.append(client.work.take())
         if client.is_idle:
             self.journals.pop(job.client, None)

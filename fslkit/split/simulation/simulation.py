@@ -22,11 +22,13 @@ from fslkit.split.plan import Plan
 from fslkit.split.schedulers import Exchange
 from fslkit.split.simulation.hosts import Engine
 from fslkit.split.simulation.network import Links, speeds_for, trace_digests
+from fslkit.split.stacking.choice import stacker_for
 from fslkit.split.state import parsed, plain
 from fslkit.split.wire import protocol
 from fslkit.split.wire.protocol import (
     GRPC_PREFIX,
     MAX_MESSAGE_BYTES,
+    REPORTED,
     STOP,
     Answer,
     Job,
@@ -75,6 +77,8 @@ class Simulation(Coordinator):
         self.links, self.speeds = Links(self.settings, names), speeds_for(self.settings, names)
         self.checkpoints = Checkpoints(plan, trace_digests(plan.settings.link))
         self.clock, self.origin = Clock(), 0.0
+        self.peers.checks.may_wait = True  # no client is a stranger, and any failure ends the run
+        self.stacker = stacker_for(plan, any(map(self._may_pause, range(len(names)))))
         self._register(names)
         self.server.start()
 
@@ -108,7 +112,8 @@ class Simulation(Coordinator):
             self._restore(saved)
         self.start_stopwatch()
         self.origin = time.monotonic() - self.log.state.now
-        schedule_for(self, saved.schedule if saved else {}).run()
+        with self.peers.checks.telling_first():
+            schedule_for(self, saved.schedule if saved else {}).run()
 
     def wait(self, deadline: float) -> bool:
         self.deliver()
@@ -173,13 +178,13 @@ class Simulation(Coordinator):
                 0.0, job.round_trip_ms, size_up, size, epoch, steering.last.compute_ms
             )
         if arrives < math.inf:
-            job.may_pause, is_reply = self._may_pause(peer), order.reply is not None
+            job.may_pause, is_reply = self._may_pause(peer.index), order.reply is not None
             line.working.append((arrives, is_reply, self.engine.submit(job)))
             self._plan(arrives + LOOK_AHEAD * (line.least_seconds or 0) * is_reply, COMPUTED, peer)
 
-    def _may_pause(self, peer: Peer) -> bool:
+    def _may_pause(self, client: int) -> bool:
         """Whether an epoch may end while this client awaits a reply. Secret draws never repeat."""
-        settings, link = self.settings, self.links[peer.index]
+        settings, link = self.settings, self.links.given[client]
         is_secret = settings.dp_epsilon and settings.dp_seed is None
         may_lag = settings.buffer_size or settings.quorum < 1 or link.outages or link.dropouts > 0.1
         return bool(may_lag and self.plan.roles.splits and not is_secret)
@@ -213,7 +218,7 @@ class Simulation(Coordinator):
         return Weights(*found["own"][0]), found["own"][1]
 
     def _leave(self, peer: Peer, line: Line, answer: Answer, moment: float) -> None:
-        size = size_of(replace(answer, report=None) if answer.report else answer) + GRPC_PREFIX
+        size = size_of(answer, without=REPORTED) + GRPC_PREFIX
         if size > MAX_MESSAGE_BYTES:
             raise ValueError(
                 f"Client {peer.name!r}: its message has {size:,} bytes, and the limit is "
@@ -227,8 +232,7 @@ class Simulation(Coordinator):
     def _arrive(self, peer: Peer, line: Line, moment: float) -> None:
         left, size, answer = line.travelling.pop(0)
         self.log.count_answer(peer, answer, size)
-        if answer.report:
-            self.log.state.bytes_reporting += protocol.field_size(answer.report)
+        self.log.state.bytes_reporting += answer.reported_bytes()
         self.server.revive(peer)
         self.take(peer, answer)
         self._bill_server()
@@ -271,6 +275,10 @@ class Simulation(Coordinator):
             if (line := self.clock.lines.get(peer.index)) and line.trip:
                 arrives = self._transfer(peer, line, now, size, "down")
                 self.log.time_steps(peer, (line.trip[2] - line.trip[0] + arrives - now) * 1000)
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.stacker is not None
 
     def timeline(self) -> list[tuple[str, str, float, float]]:
         return self.clock.timeline

@@ -6,6 +6,7 @@ from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from fslkit.split import fsl_pb2
+from fslkit.split.model.checks import read_all
 from fslkit.split.state import pack_tree, unpack_tree
 from fslkit.split.wire import protocol
 
@@ -20,6 +21,8 @@ def serialized(message: Any) -> bytes:
 
 
 def _to_protobuf(value: Any) -> Any:
+    if isinstance(value, protocol.Column):
+        return fsl_pb2.Column(name=value.name, steps=value.steps, values=read_all(value.values))
     if isinstance(value, Tensor):
         return value.cpu().numpy().astype("<f4", copy=False).tobytes()
     if isinstance(value, float):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fslkit.split.methods.ends import ServerEnd
-from fslkit.split.model.examples import fetch, size
+from fslkit.split.model.examples import size
 from fslkit.split.model.halves import Halves
 from fslkit.split.model.nests import as_float32, moved
 from fslkit.split.peers import Peer, Turn
@@ -95,13 +95,13 @@ class VerticalSteps(Steps):
     ) -> tuple[ServerEnd, AbstractContextManager[None]]:
         roles, step = self.roles, peers[0].steps
         end = self.peers.end(epoch, self.aggregator.state.weights, kind=VerticalEnd)
-        batch = fetch(end.task, roles.labelled.train, self.peers.batches(peers[0]).indices(step))
+        batch = roles.halves.fetch(roles.labelled.train, self.peers.batches(peers[0]).indices(step))
         end._roles, (end._inputs, end.labels) = roles, moved(batch, end.device)
         end._received = {p.name: own["activation"] for p, own in zip(peers, received, strict=True)}
         self.labels = batch[1]
         return end, self._draws(0, step)
 
-    def _finish(self, peer: Peer, turn: Turn, values: Values, columns: dict[str, float]) -> None:
+    def _finish(self, peer: Peer, turn: Turn, values: Values, columns: dict[str, Any]) -> None:
         super()._finish(peer, turn, values | {"labels": self.labels}, columns)  # for `record`
 
     def _given(self, received: list[Values]) -> Any:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fslkit.split.methods.base import Method, crosses, is_built_in
 from fslkit.split.methods.messages import Exact, Message
+from fslkit.split.model.checks import Checks
 from fslkit.split.model.halves import Halves
 from fslkit.split.model.labels import pack_tensor, unpack_tensor
-from fslkit.split.model.nests import mapped
+from fslkit.split.model.nests import mapped, on
 from fslkit.split.model.randomness import largest_batch
 from fslkit.split.wire.lanes import Lanes, lane_of
 from fslkit.split.wire.protocol import Batch, Item
@@ -74,9 +75,21 @@ class Packer:
 class Encoder(Packer):
     """For a method's messages with one client, which may hold labels."""
 
-    def __init__(self, halves: Halves, method: Method, client: int, limit: int) -> None:
-        super().__init__(Lanes(halves.settings, client), limit)
+    def __init__(
+        self, halves: Halves, method: Method, client: int, limit: int, checks: Checks | None = None
+    ) -> None:
+        super().__init__(Lanes(halves.settings, client, checks), limit)
         self.halves, self.method = halves, method
+        self._labels: tuple[Tensor, int, Tensor] | None = None
+
+    def note_labels(self, on_device: Tensor, on_host: Tensor) -> None:
+        """Of a step's batch. If the method sends them unchanged, they need not be read back."""
+        self._labels = on_device, on_device._version, on_host
+
+    def _on_host(self, labels: Tensor) -> Tensor:
+        noted = self._labels
+        is_unchanged = noted and labels is noted[0] and labels._version == noted[1]
+        return noted[2] if noted and is_unchanged and noted[2].is_cpu else labels.cpu()
 
     def pack(self, route: str, message: Any) -> list[Item]:
         if self.halves.party and route in ("up", "evaluation") and isinstance(message, Mapping):
@@ -88,7 +101,9 @@ class Encoder(Packer):
         if path == "labels" and route in ("up", "evaluation") and isinstance(value, Tensor):
             if not self.method.sends_labels:
                 raise ValueError("it sends labels, although its sends_labels is false.")
-            return Item(path, labels=self.halves.task.pack_labels(value.cpu()), shape=[len(value)])
+            return Item(
+                path, labels=self.halves.task.pack_labels(self._on_host(value)), shape=[len(value)]
+            )
         return super()._item(route, path, value)
 
     def _uncoded(self, item: Item, left: int) -> Any:
@@ -134,7 +149,7 @@ class Encoder(Packer):
         for name, value in values.items():
             learns = name.endswith(("activation", "output"))
             message[name] = mapped(
-                lambda t: t.detach().to(device).requires_grad_(learns and t.is_floating_point()),  # noqa: B023
+                lambda t: on(device, t.detach()).requires_grad_(learns and t.is_floating_point()),  # noqa: B023
                 value,
             )
         return message

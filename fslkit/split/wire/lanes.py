@@ -20,7 +20,8 @@ from fslkit.compression.names import REGISTERED
 from fslkit.compression.per_example import PerExample
 from fslkit.compression.stage import Stage
 from fslkit.settings import Settings
-from fslkit.split.model.learner import NO_WEIGHTS, Flattener, Weights
+from fslkit.split.model.checks import Checks
+from fslkit.split.model.learner import Flattener, Weights
 from fslkit.split.model.randomness import Batches, derive
 from fslkit.split.wire.protocol import Codecs, Payload, Update
 
@@ -80,8 +81,8 @@ def is_per_example(spec: Any) -> bool:
 
 
 class Lanes:
-    def __init__(self, settings: Settings, client: int) -> None:
-        self.settings, self.client = settings, client
+    def __init__(self, settings: Settings, client: int, checks: Checks | None = None) -> None:
+        self.settings, self.client, self.checks = settings, client, checks or Checks()
         self.chosen: dict[str, str] = {}  # by a scheduler, in place of the settings
         self.restarts = dict.fromkeys(KINDS, 0)  # each restart draws new randomness
         self.codecs: dict[str, Codec] = {}
@@ -166,10 +167,13 @@ class Lanes:
 
     def _encode(self, lane: str, tensor: Tensor) -> Payload:
         """float32 changes no value, so a copy of the tensor stands for its bytes."""
-        is_exact = self.spec(KINDS[lane.partition("|")[0]][0]) == "float32"
-        if is_exact and math.isfinite(tensor.sum()):  # otherwise the codec says what is wrong
-            return tensor.clone(memory_format=torch.contiguous_format)
-        return self[lane].encode(tensor)
+        if self.spec(KINDS[lane.partition("|")[0]][0]) != "float32":
+            return self[lane].encode(tensor)
+        # In a simulated step, the receiver's check of any other tensor is enough.
+        if lane.startswith("gradient") or not self.checks.place:
+            what = lane.rpartition("|")[2]
+            self.checks.require(tensor.sum(), f"the {what} holds NaN or infinity")
+        return tensor.clone(memory_format=torch.contiguous_format)
 
     def receive(self, lane: str, data: Payload, shape: Sequence[int], max_values: int) -> Tensor:
         shape, what = tuple(shape) or self.expected_shape(lane), lane.rpartition("|")[2]
@@ -209,8 +213,9 @@ class Lanes:
         if tensor.shape != tuple(shape):
             raise ValueError(f"the {what} has shape {tuple(tensor.shape)}, not {tuple(shape)}")
         limit = self.settings.max_magnitude
-        if tensor.numel() and not tensor.abs().max().item() <= limit:
-            raise ValueError(f"the {what} holds NaN or a value beyond max_magnitude={limit:g}")
+        if tensor.numel():
+            complaint = f"the {what} holds NaN or a value beyond max_magnitude={limit:g}"
+            self.checks.require(tensor.abs().max(), complaint, limit)
         return tensor
 
     def saved(self) -> SavedLanes:
@@ -227,12 +232,18 @@ class Lanes:
 class WeightsFormat:
     """For some layers' weights. Both ends know the `initial` buffers, so those need not travel."""
 
-    def __init__(self, initial: Flattener) -> None:
-        self.initial, self.sizes = initial.read(), initial.buffer_sizes()
+    def __init__(self, initial: Flattener, device: torch.device) -> None:
+        self.initial, self.sizes = initial.read().to(device), initial.buffer_sizes()
+        self.device, self.none_changed = (
+            device,
+            np.packbits(np.ones(len(self.sizes), bool)).tobytes(),
+        )
 
     def buffers_alone(self, buffers: Tensor) -> Update:
         if not self.sizes:
             return Update()
+        if buffers is self.initial.buffers:
+            return Update(unchanged=self.none_changed)
         pairs = zip(buffers.split(self.sizes), self.initial.buffers.split(self.sizes), strict=True)
         same = np.array([torch.equal(*pair) for pair in pairs])
         changed = buffers[~self._spread(same)].numpy().astype("<f8").tobytes()
@@ -247,23 +258,26 @@ class WeightsFormat:
         """float32 sends the weights themselves, which is exact; other codecs send the change."""
         update = self.exact(weights)
         if lanes.spec("sync_codec") != "float32" and len(weights.vector):
-            update.vector = lanes[lane].encode(weights.vector - base.vector)
+            update.vector = lanes[lane].encode(
+                weights.to(self.device).vector - base.to(self.device).vector
+            )
             update.difference = True
         return update
 
     def unpack(self, lanes: Lanes, lane: str, update: Update, base: Weights) -> Weights:
-        vector, shape = base.vector, base.vector.shape
+        vector, shape = base.vector.to(self.device), base.vector.shape
         if update.difference and isinstance(update.vector, bytes):
-            vector = vector + lanes.checked(
-                "update", lanes[lane].decode(update.vector, shape), shape
-            )
+            change = lanes.checked("update", lanes[lane].decode(update.vector, shape), shape)
+            vector = vector + change.to(self.device)
+        elif isinstance(update.vector, Tensor) and lane == "download":  # checked as an average
+            vector = update.vector
         elif update.vector is not None:
             vector = lanes.checked("update", _values(update.vector, "<f4"), shape)
-        return Weights(vector, self._buffers(lanes, update))
+        return Weights(vector.to(self.device), self._buffers(lanes, update))
 
     def _buffers(self, lanes: Lanes, update: Update) -> Tensor:
-        if not (self.sizes or update.buffers):
-            return NO_WEIGHTS.buffers
+        if not update.buffers and (not self.sizes or update.unchanged == self.none_changed):
+            return self.initial.buffers
         bits = np.frombuffer(update.unchanged[: len(self.sizes)] or b"\0", np.uint8)
         sent = ~self._spread(np.unpackbits(bits, count=len(self.sizes)))
         values, initial = _values(update.buffers, "<f8"), self.initial.buffers

@@ -15,6 +15,7 @@ PROTOCOL = 4
 GO_ON, TRAIN, VALIDATE, TEST, STOP = range(5)  # an order's command
 GRPC_PREFIX = 5  # a flag and a length before each message
 MAX_MESSAGE_BYTES = 512 * 2**20
+REPORTED = ("report", "logged")  # an answer's fields that are only for the run folder
 
 Payload = bytes | Tensor  # a tensor stands for its values as float32
 Tree = dict[str, Any]  # which travels as `pack_tree` packs it
@@ -123,6 +124,13 @@ class Order:
 
 
 @dataclass
+class Column:
+    name: str = ""
+    steps: list[int] = field(default_factory=list)
+    values: list[Any] = field(default_factory=list)  # floats, or tensors that are still unread
+
+
+@dataclass
 class Answer:
     hello: Hello | None = None
     batches: list[Batch] = field(default_factory=list)
@@ -133,6 +141,17 @@ class Answer:
     round_trip_ms: float = 0.0
     private_steps: int = 0
     report: Tree | None = None
+    logged: list[Column] = field(default_factory=list)
+
+    def reported_bytes(self) -> int:
+        return sum(field_size(part) for part in (self.report, self.logged) if part)
+
+    def steps_logged(self) -> dict[int, dict[str, Any]]:
+        rows: dict[int, dict[str, Any]] = {}
+        for column in self.logged:
+            for step, value in zip(column.steps, column.values, strict=True):
+                rows.setdefault(step, {})[column.name] = value
+        return rows
 
 
 @dataclass
@@ -153,7 +172,7 @@ class Result:
     failure: Tree | None = None
 
 
-def size_of(message: Any) -> int:
+def size_of(message: Any, without: tuple[str, ...] = ()) -> int:
     """The bytes that protobuf makes of a message. It leaves out a field that is at its default.
 
     >>> size_of(Order(command=TRAIN, step=300)), size_of(Batch(tensor=b"abc", shape=[1, 3]))
@@ -161,7 +180,7 @@ def size_of(message: Any) -> int:
     """
     defaults, total = vars(type(message)), 0
     for name, value in vars(message).items():
-        if value is not None and (defaults.get(name, 0) is None or value):
+        if value is not None and (defaults.get(name, 0) is None or value) and name not in without:
             total += field_size(value)
     return total
 
@@ -170,7 +189,7 @@ def field_size(value: Any) -> int:
     """A tag, and then a number, or a length and so many bytes."""
     if isinstance(value, int | float):
         return 1 + _number_size(value)
-    if isinstance(value, list) and not isinstance(value[0], int | float):
+    if isinstance(value, list) and not isinstance(value[0], int | float | Tensor):
         return sum(map(field_size, value))
     length = length_of(value)
     return 1 + _number_size(length) + length
@@ -188,5 +207,5 @@ def length_of(value: Any) -> int:
     return size_of(value)
 
 
-def _number_size(number: float) -> int:
-    return 8 if isinstance(number, float) else (number.bit_length() + 6) // 7 or 1
+def _number_size(number: float | Tensor) -> int:
+    return (number.bit_length() + 6) // 7 or 1 if isinstance(number, int) else 8

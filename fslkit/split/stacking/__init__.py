@@ -1,0 +1,1 @@
+"""A round's clients, computed as one stack by `torch.vmap`."""

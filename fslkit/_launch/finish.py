@@ -1,7 +1,7 @@
 """The start and the end of every run, simulated or served."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import pandas as pd
@@ -20,6 +20,7 @@ from fslkit._store.models import (
 )
 from fslkit._store.parties import NAMED_PARTIES
 from fslkit._store.writer import RunWriter
+from fslkit._support.memory import collecting_rarely
 from fslkit._support.messages import require
 from fslkit.provenance import ModelRecord, commands, save_model, weights_hash
 from fslkit.runs import Run, load_run
@@ -50,7 +51,9 @@ def running(coordinator: Coordinator, **shown: Any) -> Iterator[Checkpoint | Non
     plan, threads_before = coordinator.plan, torch.get_num_threads()
     if plan.settings.tensorboard:
         require("tensorboardX", "tensorboard")
-    with RunWriter(plan.settings) as writer, repeatably(plan.roles.halves.device):
+    # Stacked clients have no layers of their own, so little memory waits for a collection.
+    collecting = collecting_rarely() if coordinator.is_stacked else nullcontext()
+    with RunWriter(plan.settings) as writer, repeatably(plan.roles.halves.device), collecting:
         saved = coordinator.checkpoints.load(writer.path) if plan.settings.resume else None
         writer.begin(**shown)
         coordinator.writer = writer

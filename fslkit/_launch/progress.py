@@ -53,18 +53,19 @@ def _listed(names: Sequence[str]) -> str:
 @contextmanager
 def reporting_progress(progress: bool | Progress | None, run: Coordinator) -> Iterator[None]:
     with ExitStack() as stack:
-        if not callable(progress):
+        listeners = [progress] if callable(progress) else []
+        if not listeners:
             hidden = None if progress is None else not progress  # None: shown on a terminal
             tqdm.monitor_interval = 0  # its watchdog thread would outlive the run
-            bar = tqdm(total=run.settings.epochs, unit="epoch", disable=hidden)
-            progress = _as_bar(stack.enter_context(bar))
-        listeners = [progress]
+            bar = stack.enter_context(tqdm(total=run.settings.epochs, unit="epoch", disable=hidden))
+            listeners = [] if bar.disable else [_as_bar(bar)]
         if run.settings.tensorboard:
             assert run.writer is not None
             library = require("tensorboardX", "tensorboard")
             writer = library.SummaryWriter(str((run.writer.path / TENSORBOARD).absolute()))
             listeners.insert(0, _as_scalars(stack.enter_context(closing(writer))))
-        run.progress = lambda history: [listen(history) for listen in listeners]
+        if listeners:  # or else nobody needs the history after every epoch
+            run.progress = lambda history: [listen(history) for listen in listeners]
         yield
 
 

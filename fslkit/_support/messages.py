@@ -3,8 +3,8 @@
 import difflib
 import importlib
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from types import ModuleType
 
 
@@ -29,13 +29,15 @@ def blame(error: BaseException, culprit: str) -> BaseException:
     return error
 
 
-@contextmanager
-def blaming(culprit: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        blame(error, culprit)
-        raise
+class blaming(AbstractContextManager[None]):
+    """Any error in the block is the culprit's. A class, since a step enters several of these."""
+
+    def __init__(self, culprit: str) -> None:
+        self.culprit = culprit
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            blame(error, self.culprit)
 
 
 def printable(value: object) -> str:

@@ -172,4 +172,4 @@ def drift(offers: list[Offer], device: torch.device) -> float:
     if not all(offer.has_vector for offer in offers):
         return math.nan
     vectors = _vectors(offers, device)
-    return (vectors - vectors.mean(dim=0)).norm(dim=1).mean().item()
+    return vectors.sub_(vectors.mean(dim=0)).norm(dim=1).mean().item()

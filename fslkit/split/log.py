@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from fslkit.settings import Settings
 from fslkit.split.model.checks import MOST_UNREAD, Number, read_all
 from fslkit.split.model.examples import size
-from fslkit.split.model.scoring import beside
+from fslkit.split.model.scoring import own_name
 from fslkit.split.peers import Peer, Peers
 from fslkit.split.wire.protocol import (
     GRPC_PREFIX,
@@ -89,16 +89,16 @@ class Log:
     def add_event(self, what: str, why: str = "") -> None:
         self.state.events.append(f"{what} at {self.state.now:.1f} s{': ' * bool(why)}{why}.")
 
-    def add_step(
-        self, peer: Peer, phase: str, epoch: int, columns: dict[str, Number], payload: int
+    def add_steps(
+        self, peer: Peer, phase: str, epoch: int, steps: list[dict[str, Number]], payload: int
     ) -> None:
+        """The client's next ones, with the columns of each."""
         settings, steering = self.settings, self.peers.steering(peer)
         mode = self.peers.encoder(peer).lanes.name("codec")
-        row = self.blank | {
+        shared = self.blank | {
             "client": peer.name,
             "epoch": self.state.finished if phase == "test" else epoch,
             "phase": phase,
-            "step": peer.steps,
             "PayloadBytes": payload,
             "CompressionMode": mode,
             "SparsityRatio": sparsity_ratio(mode, settings),
@@ -107,40 +107,44 @@ class Log:
             "ProfilerEnabled": int(settings.profiler),
             "SchedulerEnabled": int(settings.scheduler != "off"),
         }
-        self.state.untimed.setdefault(peer.index, []).append(len(self.rows))
-        self.rows.append(row)
-        self._fill(row, columns)
+        rows, first = [shared | {"step": peer.steps + n} for n in range(len(steps))], len(self.rows)
+        self.state.untimed.setdefault(peer.index, []).extend(range(first, first + len(rows)))
+        self.rows += rows
+        self.unread += zip(rows, steps, strict=True)
+        if len(self.unread) >= MOST_UNREAD:
+            self._read()
 
     def take_report(self, peer: Peer, logged: dict[int, dict[str, Number]]) -> None:
         """What a client logs after a step's last `yield` comes when that step has its row."""
-        late = {step: columns for step, columns in logged.items() if step < peer.steps}
-        for step in logged.keys() - late.keys():
-            if step < peer.steps + peer.per_epoch:
-                peer.reported.setdefault(step, {}).update(logged[step])
+        late = {}
+        for step, columns in logged.items():
+            if step < peer.steps:
+                late[step] = columns
+            elif step < peer.steps + peer.per_epoch:
+                peer.reported[step] = peer.reported.get(step, {}) | columns
         for row in reversed(self.rows) if late else ():
             if row["client"] == peer.name and row["phase"] == "train":
-                self._fill(row, late.pop(row["step"], {}))
+                self.unread.append((row, late.pop(row["step"], {})))
                 if not late or row["step"] < peer.steps - peer.per_epoch:
                     return
-
-    def _fill(self, row: dict[str, Any], columns: dict[str, Number]) -> None:
-        self.unread.append((row, columns))
-        if len(self.unread) >= MOST_UNREAD:
-            self._read()
 
     def _read(self) -> None:
         """Before anyone looks at the rows, or at the epochs' losses."""
         unread, self.unread = self.unread, []
         values = iter(read_all([value for _, columns in unread for value in columns.values()]))
         for row, columns in unread:
-            self._write(row, dict(zip(columns, values, strict=False)))
+            before = row["Loss"]
+            for name in columns:
+                row[own_name(name, _OURS)] = next(values)
+            if "Loss" in columns and row["phase"] == "train":
+                self._count_loss(row["epoch"], before, -1)
+                self._count_loss(row["epoch"], row["Loss"], 1)
 
-    def _write(self, row: dict[str, Any], columns: dict[str, float]) -> None:
-        before = row["Loss"]
-        row |= beside(columns, _OURS)
-        for loss, sign in ((before, -1), (row["Loss"], 1)) if "Loss" in columns else ():
-            if math.isfinite(loss) and row["phase"] == "train":
-                self._add(row["epoch"], loss_sum=sign * loss, steps=sign)
+    def _count_loss(self, epoch: int, loss: float, times: int) -> None:
+        if math.isfinite(loss):
+            sums = self.epoch(epoch)
+            sums["loss_sum"] = sums.get("loss_sum", 0) + times * loss
+            sums["steps"] = sums.get("steps", 0) + times
 
     def time_steps(self, peer: Peer, round_trip_ms: float) -> None:
         """A step's round trip is known only once its reply has arrived."""
@@ -150,11 +154,6 @@ class Log:
             if self.settings.log_step_details:
                 self._read()
                 print(step_line(f"[{peer.name} {row['phase']} epoch {row['epoch']}]", row))
-
-    def _add(self, epoch: int, **amounts: float) -> None:
-        row = self.epoch(epoch)
-        for name, amount in amounts.items():
-            row[name] = row.get(name, 0) + amount
 
     def record(self, **tensors: Any) -> None:
         for kind, tensor in tensors.items():
@@ -175,7 +174,8 @@ class Log:
             own[kind] = own.get(kind, 0) + length
         self.state.bytes_by_direction[direction] += total
         if not self.state.is_trained:
-            self._add(self.state.finished + 1, **{direction: total})
+            sums = self.epoch(self.state.finished + 1)
+            sums[direction] = sums.get(direction, 0) + total
         return total
 
     def count_answer(self, peer: Peer, answer: Answer, length: int) -> int:
@@ -184,16 +184,15 @@ class Log:
             return self.count(
                 peer, "up", {"registration" if answer.hello else "evaluation": length}
             )
-        kinds = Counter(weights=_update_length(answer.update))
+        kinds = defaultdict(int, weights=_update_length(answer.update))
         for batch in answer.batches:
             _add_batch(kinds, batch, "gradients" if peer.turn and peer.turn.trip else "activations")
         _add_items(kinds, answer.upload, "weights")
-        return self.count(peer, "up", {**kinds, "framing": length - kinds.total()})
+        return self.count(peer, "up", {**kinds, "framing": length - sum(kinds.values())})
 
     def count_order(self, peer: Peer, order: Order) -> int:
-        kinds = Counter(
-            registration=length_of(order.state), evaluation=_update_length(order.server_half)
-        )
+        kinds = defaultdict(int, registration=length_of(order.state))
+        kinds["evaluation"] = _update_length(order.server_half)
         kinds["evaluation" if order.command == TEST else "weights"] += _update_length(order.weights)
         _add_items(kinds, order.broadcast, "weights")
         if order.reply is not None and peer.scoring and peer.scoring.tally.count:
@@ -202,7 +201,7 @@ class Log:
             _add_batch(
                 kinds, order.reply, "activations" if peer.turn and peer.turn.trip else "gradients"
             )
-        framing = size_of(order) + GRPC_PREFIX - kinds.total()
+        framing = size_of(order) + GRPC_PREFIX - sum(kinds.values())
         return self.count(peer, "down", {**kinds, "framing": framing})
 
     def bytes_summary(self) -> dict[str, Any]:
@@ -265,13 +264,13 @@ def _update_length(update: Update | None) -> int:
     return length_of(update.vector) + len(update.buffers) if update else 0
 
 
-def _add_batch(kinds: Counter[str], batch: Batch, usual: str) -> None:
+def _add_batch(kinds: dict[str, int], batch: Batch, usual: str) -> None:
     kinds[usual] += length_of(batch.tensor)
     kinds["labels"] += length_of(batch.labels)
     _add_items(kinds, batch.items)
 
 
-def _add_items(kinds: Counter[str], items: list[Item], kind: str = "") -> None:
+def _add_items(kinds: dict[str, int], items: list[Item], kind: str = "") -> None:
     for item in items:
         name = item.path.partition("/")[0]
         own = "gradients" if name.endswith("gradient") else "activations"

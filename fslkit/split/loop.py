@@ -157,8 +157,8 @@ class Synchronous(Schedule):
     ) -> None:
         """Until the `awaited` are done, or `grace_seconds` after a `quorum` of `clients` is."""
 
-        def all_are_done() -> bool:
-            return not any(peer.live and is_busy(peer) for peer in awaited)
+        def all_are_done() -> bool:  # asked at every event, and the last to start is often busy
+            return not any(peer.live and is_busy(peer) for peer in reversed(awaited))
 
         def enough_are_done() -> bool:
             done = sum(not is_busy(peer) for peer in clients)

@@ -199,11 +199,16 @@ def thread_count(settings: Settings) -> int:
     return settings.threads or min(cores or 1, MAX_DEFAULT_THREADS)
 
 
-def take_cores(plan: Plan) -> None:
-    """For a clients' thread. This count shapes the sums' rounding, so no engine may change it."""
-    torch.get_num_threads()  # torch would otherwise reset it at this thread's first use
+def cores_of_a_client(plan: Plan) -> int:
+    """This count shapes the sums' rounding, so no engine may change it."""
     at_once = 1 if plan.roles.is_vertical else len(plan.clients)
-    torch.set_num_threads(max(1, thread_count(plan.settings) // at_once))
+    return max(1, thread_count(plan.settings) // at_once)
+
+
+def take_cores(plan: Plan) -> None:
+    """For a clients' thread."""
+    torch.get_num_threads()  # torch would otherwise reset it at this thread's first use
+    torch.set_num_threads(cores_of_a_client(plan))
 
 
 def build_task(settings: Settings) -> Task:

@@ -11,7 +11,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from fslkit._support.messages import blaming
-from fslkit.split.methods.base import MODEL, Method, crosses, defines, is_built_in, misspelt_hooks
+from fslkit.split.methods.base import (
+    HOOKS,
+    MODEL,
+    Method,
+    crosses,
+    defines,
+    is_built_in,
+    misspelt_hooks,
+)
 from fslkit.split.model.halves import Halves, short_hash
 from fslkit.split.model.layers import (
     check_trainable,
@@ -34,6 +42,7 @@ class Roles:
         self, method: Method, name: str, halves: Halves, cuts: Mapping[str, int] = {}
     ) -> None:
         self.method, self.name, self.halves, self.settings = method, name, halves, halves.settings
+        self._own_hooks = {hook for hook in HOOKS if defines(method, hook)}
         self.is_built_in, self.crosses = is_built_in(method), crosses(method)
         self.waits = inspect.isgeneratorfunction(method.client_step)
         self.in_flight = self.settings.in_flight if self.waits else 1
@@ -58,7 +67,7 @@ class Roles:
         return client
 
     def defines(self, *hooks: str) -> bool:
-        return defines(self.method, *hooks)
+        return not self._own_hooks.isdisjoint(hooks)
 
     def naming(self, hook: str) -> AbstractContextManager[None]:
         """Put the method and the hook into any error. A built-in method is never to blame."""

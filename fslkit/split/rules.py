@@ -11,10 +11,16 @@ from torch import Tensor
 from fslkit.settings import Settings
 from fslkit.settings.own import build
 
+CACHED_VALUES = 2**17
+
 
 def mean(vectors: Tensor, weights: Tensor) -> Tensor:
-    widest = torch.float32 if vectors.is_mps else torch.float64
-    return (weights.to(vectors.device, widest) @ vectors.to(widest)).to(vectors.dtype)
+    """In float64 where there is such. A CPU takes as many columns at once as its cache holds."""
+    shares = weights.to(vectors.device, torch.float32 if vectors.is_mps else torch.float64)
+    parts = (
+        vectors.split(max(CACHED_VALUES // len(vectors), 64), -1) if vectors.is_cpu else [vectors]
+    )
+    return torch.cat([(shares @ part.to(shares.dtype)).to(vectors.dtype) for part in parts])
 
 
 def median(vectors: Tensor, weights: Tensor) -> Tensor:

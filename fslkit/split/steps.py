@@ -214,7 +214,7 @@ class Steps:
             flops = self.roles.declared_flops(self.peers.placement(peer))[1]
             shares = len(self.peers) if self.roles.is_vertical else 1  # of the one step for all
             self.peers.work.add(examples * flops * self.roles.settings.local_updates / shares)
-        self._count(peer, turn, examples, columns, peer.payload)
+        self._count(peer, turn, examples, [columns], peer.payload)
 
     def _examples(self, peer: Peer, tensors: list[Tensor]) -> int:
         """A method may send less than its whole batch."""
@@ -223,16 +223,18 @@ class Steps:
 
     def pass_over(self, peer: Peer, turn: Turn, steps: int) -> None:
         """Steps that sent nothing."""
-        for _ in range(steps):
-            self._count(peer, turn, self._examples(peer, []), {}, 0)
+        if steps:
+            examples = sum(
+                map(self.peers.batches(peer).size, range(peer.steps, peer.steps + steps))
+            )
+            self._count(peer, turn, examples, [{}] * steps, 0)
 
     def _count(
-        self, peer: Peer, turn: Turn, examples: int, columns: dict[str, Number], size: int
+        self, peer: Peer, turn: Turn, examples: int, steps: list[dict[str, Number]], size: int
     ) -> None:
-        self.log.add_step(
-            peer, "train", self._epoch_of(turn), columns | peer.reported.pop(peer.steps, {}), size
-        )
-        peer.steps, peer.trained = peer.steps + 1, peer.trained + examples
+        rows = [own | peer.reported.pop(step, {}) for step, own in enumerate(steps, peer.steps)]
+        self.log.add_steps(peer, "train", self._epoch_of(turn), rows, size)
+        peer.steps, peer.trained = peer.steps + len(steps), peer.trained + examples
         self.log.state.windows += examples
 
     def _epoch_of(self, turn: Turn) -> int:

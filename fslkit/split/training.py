@@ -24,6 +24,8 @@ from fslkit.split.wire.encoding import Encoder, Values
 from fslkit.split.wire.lanes import Sent
 from fslkit.split.wire.protocol import Answer, Batch, Column, Order
 
+DRAWN_AHEAD = 32  # steps
+
 
 @dataclass(frozen=True)
 class Member:
@@ -98,6 +100,7 @@ class Training:
         self.order: Order | None = None  # of the turn in progress
         self.steps = self.last_step = 0  # those finished; and how many will be, after this turn
         self.given: Weights | None = None  # as its layers took `base`, for `_check_start`
+        self.drawn: dict[int, np.ndarray] = {}  # the examples of its next steps
         self.in_flight: deque[Step] = deque()
         self.on_progress: Callable[[], None] = lambda: None  # after a batch that sends nothing
         self.start_afresh()
@@ -241,7 +244,11 @@ class Training:
         return step
 
     def _examples(self, step: int) -> np.ndarray:
-        return self.batches.indices(step)
+        """Several steps' are drawn together, which is quicker than between passes of a model."""
+        if step not in self.drawn:
+            ahead = range(step, max(min(step + DRAWN_AHEAD, self.last_step), step + 1))
+            self.drawn = {number: self.batches.indices(number) for number in ahead}
+        return self.drawn.pop(step)
 
     def _is_needless(self, step: int) -> bool:
         return False

@@ -228,7 +228,7 @@ class Validation:
         report: Any,
         personal: Weights,
     ) -> None:
-        self.log.add_step(peer, evaluation.phase, evaluation.epoch, {"Loss": result[1]}, 0)
+        self.log.add_steps(peer, evaluation.phase, evaluation.epoch, [{"Loss": result[1]}], 0)
         evaluation.pending.remove(peer.index)
         evaluation.scores[peer.index], peer.is_tested = result, evaluation.phase == "test"
         if "own" in report and peer.is_tested:

@@ -221,3 +221,11 @@ def test_a_nan_is_traced_to_its_client_and_step(train, method):
 def test_an_error_inside_a_stack_names_its_client(train):
     with pytest.raises((IndexError, RuntimeError), match="Client 'client-5': .*out of bounds"):
         train(task=spoilt(1, 7), method="fedavg", **PASSES)
+
+
+@pytest.mark.parametrize("loss", [nn.functional.cross_entropy, nn.CrossEntropyLoss()])
+def test_cross_entropy_is_masked_and_skips_its_own_labels_too(train, alone, loss):
+    task = federation()
+    task.loss, task.clients[4].train.tensors[1][::8] = loss, -100
+    settings = {"task": task, "method": "fedavg"} | PASSES | SGD
+    assert_the_same(train(**settings), alone(**settings))

@@ -150,7 +150,8 @@ def fetch(task: Task, dataset: Any, indices: np.ndarray) -> tuple[Nest, Tensor]:
     elif _has_batch(dataset):
         batch = dataset.batch(indices)
     elif type(dataset) is TensorDataset:
-        batch = dataset[torch.from_numpy(indices)]
+        chosen = torch.from_numpy(indices)
+        batch = [tensor.index_select(0, on(tensor.device, chosen)) for tensor in dataset.tensors]
     elif type(dataset) is StackDataset and (tensors := _stacked_tensors(dataset)) is not None:
         batch = mapped(lambda tensor: tensor[torch.from_numpy(indices)], tensors)
     elif type(dataset) is Subset:
@@ -161,6 +162,22 @@ def fetch(task: Task, dataset: Any, indices: np.ndarray) -> tuple[Nest, Tensor]:
     else:
         batch = _stacked([dataset[i] for i in indices.tolist()])
     return from_float64(_as_pair(batch))
+
+
+def fetch_all(task: Task, dataset: Any) -> tuple[Nest, Tensor]:
+    """To be read, and never changed: these may be the Dataset's own tensors."""
+    if type(dataset) is TensorDataset and task.collate is None:
+        return from_float64(_as_pair(dataset.tensors))
+    return fetch(task, dataset, np.arange(len(dataset)))
+
+
+def is_fixed(dataset: Any) -> bool:
+    """Whether it is known to give the same for an example every time, in whichever batch."""
+    if isinstance(dataset, Selection):
+        return all(map(is_fixed, dataset.parts))
+    if type(dataset) is Subset:
+        return is_fixed(dataset.dataset)
+    return type(dataset) is TensorDataset or getattr(dataset, "_is_fixed", False)
 
 
 def _stacked_tensors(dataset: Any) -> Nest:
@@ -214,14 +231,14 @@ def _as_pair(batch: Any) -> tuple[Nest, Tensor]:
     """(input, label); or more inputs before the label; or a dict with a column of labels."""
     inputs: Any = None
     labels = None
-    if isinstance(batch, Mapping):
+    if isinstance(batch, (list, tuple)) and len(batch) > 1:
+        inputs, labels = batch[0] if len(batch) == 2 else batch[:-1], batch[-1]
+    elif isinstance(batch, Mapping):
         column = next((name for name in LABEL_COLUMNS if name in batch), None)
         inputs, labels = {k: v for k, v in batch.items() if k != column}, batch.get(column)
         if texts := [name for name, value in batch.items() if not tensors_in(value)]:
             raise ValueError(f"Column {texts[0]!r} holds no numbers. Encode it, or remove it.")
         inputs = next(iter(inputs.values())) if len(inputs) == 1 else inputs
-    elif isinstance(batch, list | tuple) and len(batch) > 1:
-        inputs, labels = batch[0] if len(batch) == 2 else batch[:-1], batch[-1]
     if not isinstance(labels, Tensor) or not (isinstance(inputs, Tensor) or tensors_in(inputs)):
         raise ValueError(
             "A Dataset must give (input, label) pairs of tensors, arrays or numbers, "

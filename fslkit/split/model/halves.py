@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils.data import TensorDataset
 
 from fslkit.provenance import weights_hash
 from fslkit.settings import Settings
@@ -71,8 +72,11 @@ class Halves:
             add_bottleneck(self.task, self.activation.shape[1:], settings.bottleneck)
             self.measure()
         sources = {id(part): part for dataset in datasets for part in sources_of(dataset)}
+        unknown = [
+            own for own in sources.values() if task.collate or type(own) is not TensorDataset
+        ]
         self.fetch_draws = draws_randomness(
-            lambda: [fetch(self.task, source, np.arange(1)) for source in sources.values()]
+            lambda: [fetch(self.task, source, np.arange(1)) for source in unknown]
         )
 
     def measure(self) -> None:

@@ -15,14 +15,16 @@ def mapped(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     """Apply `function` to each tensor, and to what stands in its place in `others`."""
     if isinstance(nest, Tensor):
         return function(nest, *others)
+    if isinstance(nest, (tuple, list)):
+        return tuple([mapped(function, *parts) for parts in zip(nest, *others, strict=True)])
     if isinstance(nest, Mapping):
-        return {k: mapped(function, v, *(other[k] for other in others)) for k, v in nest.items()}
-    if isinstance(nest, tuple | list):
-        return tuple(mapped(function, *parts) for parts in zip(nest, *others, strict=True))
+        return {k: mapped(function, v, *[other[k] for other in others]) for k, v in nest.items()}
     return nest
 
 
 def tensors_in(nest: Nest) -> list[Tensor]:
+    if isinstance(nest, Tensor):
+        return [nest]
     found: list[Tensor] = []
     mapped(found.append, nest)
     return found
@@ -41,7 +43,9 @@ def moved(nest: Nest, device: torch.device) -> Nest:
 
 def on(device: torch.device, tensor: Tensor) -> Tensor:
     """A copy to CUDA need not wait for the card: memory that is not pinned is read at once."""
-    is_safe = device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned()
+    if tensor.device == device:
+        return tensor
+    is_safe = tensor.is_cpu and device.type == "cuda" and not tensor.is_pinned()
     return tensor.to(device, non_blocking=is_safe)
 
 

@@ -214,6 +214,17 @@ class Batches:
             seed, self.client, *divmod(step, self.per_pass), self.examples, full
         ).copy()
 
+    def table(self, steps: range) -> np.ndarray:
+        """A row of `indices` for each step, in any order, with -1 where a batch is short."""
+        if not self.settings.local_epochs:
+            return np.array([self.indices(step) for step in steps])
+        full, per_pass = self.settings.batch_size, self.per_pass
+        first, skipped = divmod(steps.start, per_pass)
+        passes = np.full((math.ceil((skipped + len(steps)) / per_pass), per_pass * full), -1)
+        for number, own in enumerate(passes, first):
+            own[: self.examples] = _shuffled(self.settings.seed, self.client, number, self.examples)
+        return passes.reshape(-1, full)[skipped : skipped + len(steps)]
+
 
 def cohort(settings: Settings, clients: int, epoch: int) -> list[int]:
     """The clients of the round that ends with this epoch."""

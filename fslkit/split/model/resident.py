@@ -7,24 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset
 
-from fslkit.split.model.examples import Held, Selection, fetch
+from fslkit.split.model.examples import Held, fetch, is_fixed
 from fslkit.split.model.nests import Nest, mapped, moved, tensors_in
 from fslkit.split.model.task import Task
 
 SHARE_OF_A_CARD = 0.25  # of its free memory
 BYTES_ELSEWHERE = 10**9  # on a device that does not say how much it has
 CHUNK = 4096  # examples
-
-
-def is_fixed(dataset: Any) -> bool:
-    """Whether it is known to give the same for an example every time, in whichever batch."""
-    if isinstance(dataset, Selection):
-        return all(map(is_fixed, dataset.parts))
-    if type(dataset) is Subset:
-        return is_fixed(dataset.dataset)
-    return type(dataset) is TensorDataset or getattr(dataset, "_is_fixed", False)
 
 
 class Resident:

@@ -1,14 +1,20 @@
 """Where a simulation's clients live: in this process, or in each of an engine's workers."""
 
 import copy
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+import time
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from queue import Empty, SimpleQueue
+from threading import Thread, current_thread
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
+
+import torch
 
 from fslkit._support.memory import release_freed_memory
 from fslkit.split.client import Client, SavedClient
-from fslkit.split.plan import Plan, take_cores, thread_count
+from fslkit.split.plan import Plan, cores_of_a_client, take_cores, thread_count
 from fslkit.split.state import parsed, plain
 from fslkit.split.wire.protocol import GO_ON, Job, Result
 
@@ -18,6 +24,9 @@ STOP_SECONDS = 1.0  # for which an interrupt waits for the steps in progress
 class Engine(Protocol):
     def submit(self, job: Job) -> "Future[Result]":
         """A client's jobs are done in the order in which they come."""
+
+    def wait_for(self, result: "Future[Result]", seconds: float) -> None:
+        """Bring a job nearer to its end, or else wait for it so long at most."""
 
 
 @dataclass
@@ -81,37 +90,56 @@ class Threads:
     """The default engine: orders and answers are handed over as they are.
 
     A few clients compute at once. Small models gain more from that than from threads inside each
-    operation.
+    operation. The server's thread is one of them whenever it would wait, since a thread more than
+    there are cores would keep taking Python's lock from the others.
     """
 
     def __init__(self, plan: Plan) -> None:
-        self.hosts = Hosts(plan)
-        workers = min(thread_count(plan.settings), len(plan.clients))
-        self.pool = ThreadPoolExecutor(workers, "fslkit-client", take_cores, (plan,))
+        self.hosts, self.jobs = Hosts(plan), SimpleQueue[Any]()
         self.latest = WeakValueDictionary[int, Future[Result]]()  # by client, until it is taken
+        self.helps = torch.get_num_threads() == cores_of_a_client(plan)  # or sums would differ
+        others = thread_count(plan.settings) // cores_of_a_client(plan) - self.helps
+        self.threads = [
+            Thread(target=self._work, name="fslkit-client")
+            for _ in range(min(others, len(plan.clients)))
+        ]
+        for thread in self.threads:
+            thread.start()
 
     def submit(self, job: Job) -> Future[Result]:
-        if self.hosts.plan.roles.is_vertical:
-            return self._run_here(job)
-        self.latest[job.client] = result = self.pool.submit(
-            self._run, job, self.latest.get(job.client)
-        )
-        return result
-
-    def _run_here(self, job: Job) -> Future[Result]:
-        """Parties stand still while the server works, so threads would only add their waking."""
         result = Future[Result]()
-        try:
-            result.set_result(self.hosts.run(job))
-        except Exception as error:
-            result.set_exception(error)
+        self.jobs.put((job, result, self.latest.get(job.client)))
+        self.latest[job.client] = result
         return result
 
-    def _run(self, job: Job, earlier: Future[Result] | None) -> Result:
-        if earlier:
-            earlier.result()
-        return self.hosts.run(job)
+    def wait_for(self, result: Future[Result], seconds: float) -> None:
+        with suppress(Empty):
+            if self.helps:
+                return self._run(*self.jobs.get_nowait())
+        wait([result], seconds)
+
+    def _work(self) -> None:
+        take_cores(self.hosts.plan)
+        while waiting := self.jobs.get():
+            self._run(*waiting)
+            del waiting  # whose result may hold much
+
+    def _run(self, job: Job, result: Future[Result], earlier: Future[Result] | None) -> None:
+        try:
+            if earlier:
+                earlier.result()
+            result.set_result(self.hosts.run(job))
+        except BaseException as error:
+            result.set_exception(error)
+            if isinstance(error, KeyboardInterrupt) and current_thread() not in self.threads:
+                raise
 
     def close(self) -> None:
-        self.pool.shutdown(wait=False, cancel_futures=True)
-        wait([job for job in self.latest.values() if not job.cancelled()], STOP_SECONDS)
+        with suppress(Empty):
+            while True:
+                self.jobs.get_nowait()[1].cancel()
+        deadline = time.monotonic() + STOP_SECONDS
+        for _ in self.threads:
+            self.jobs.put(None)
+        for thread in self.threads:
+            thread.join(max(deadline - time.monotonic(), 0))

@@ -7,8 +7,9 @@ so the same seed gives the same weights.
 import heapq
 import math
 import time
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from fslkit._support.messages import blaming
@@ -22,7 +23,7 @@ from fslkit.split.plan import Plan
 from fslkit.split.schedulers import Exchange
 from fslkit.split.simulation.hosts import Engine
 from fslkit.split.simulation.network import Links, speeds_for, trace_digests
-from fslkit.split.stacking.choice import stacker_for
+from fslkit.split.stacking.choice import Stacker, stacker_for
 from fslkit.split.state import parsed, plain
 from fslkit.split.wire import protocol
 from fslkit.split.wire.protocol import (
@@ -78,7 +79,6 @@ class Simulation(Coordinator):
         self.checkpoints = Checkpoints(plan, trace_digests(plan.settings.link))
         self.clock, self.origin = Clock(), 0.0
         self.peers.checks.may_wait = True  # no client is a stranger, and any failure ends the run
-        self.stacker = stacker_for(plan, any(map(self._may_pause, range(len(names)))))
         self._register(names)
         self.server.start()
 
@@ -209,7 +209,7 @@ class Simulation(Coordinator):
         if isinstance(job, Result):
             return job
         while not job.done():
-            wait([job], POLL_SECONDS)
+            self.engine.wait_for(job, POLL_SECONDS)
         with blaming(f"Client {peer.name!r}"):
             return job.result()
 
@@ -275,6 +275,10 @@ class Simulation(Coordinator):
             if (line := self.clock.lines.get(peer.index)) and line.trip:
                 arrives = self._transfer(peer, line, now, size, "down")
                 self.log.time_steps(peer, (line.trip[2] - line.trip[0] + arrives - now) * 1000)
+
+    @cached_property
+    def stacker(self) -> Stacker | None:
+        return stacker_for(self.plan, any(map(self._may_pause, range(len(self.peers)))))
 
     @property
     def is_stacked(self) -> bool:

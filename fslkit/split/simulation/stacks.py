@@ -2,32 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from fslkit._support.messages import blaming
+from fslkit.split.coordinator import POLL_SECONDS
 from fslkit.split.plan import Plan
 from fslkit.split.simulation.hosts import Threads
 from fslkit.split.stacking.choice import Stacker
 from fslkit.split.stacking.training import Stack, StackedTraining
 from fslkit.split.wire.protocol import TRAIN, Job, Order, Result
-
-
-@dataclass
-class Held:
-    """As a Future, which is done as soon as anyone asks."""
-
-    engine: "Stacks"
-    job: Job
-    value: Result | None = None
-
-    def done(self) -> bool:
-        if self.value is None:
-            self.engine.compute()
-        return True
-
-    def result(self) -> Result | None:
-        return self.value
 
 
 class Stacks(Threads):
@@ -36,35 +21,45 @@ class Stacks(Threads):
     def __init__(self, plan: Plan, stacker: Stacker) -> None:
         super().__init__(replace(plan, training=StackedTraining))
         self.stacker = stacker
-        self.held: dict[int, Held] = {}
+        self.held: dict[int, tuple[Job, Future[Result]]] = {}
         self.holds_replies = False
 
-    def submit(self, job: Job) -> Any:
+    def submit(self, job: Job) -> Future[Result]:
         is_reply = bool(job.order and job.order.reply is not None)
         is_training = is_reply or bool(job.order and job.order.command == TRAIN)
         # Turns' ends never share a stack with their starts, since a checkpoint may come between.
         if job.client in self.held or (is_training and is_reply != self.holds_replies):
-            self.compute()
+            self._compute()
         if not is_training:
             return super().submit(job)
-        self.held[job.client], self.holds_replies = Held(self, job), is_reply
-        return self.held[job.client]
+        self.held[job.client], self.holds_replies = (job, result := Future[Result]()), is_reply
+        return result
 
-    def compute(self) -> None:
-        held, self.held = self.held, {}
-        for index, each in held.items():
-            with blaming(f"Client {self.hosts.names[index]!r}"):
-                if earlier := self.latest.get(index):
-                    earlier.result()
-                each.value = self.hosts.run(each.job)
-        trainings: list[Any] = [self.hosts.clients[index].training for index in sorted(held)]
-        due = [training for training in trainings if training.is_due]
+    def wait_for(self, result: Future[Result], seconds: float) -> None:
+        if any(result is own for _, own in self.held.values()):
+            self._compute()
+        else:
+            super().wait_for(result, seconds)
+
+    def _compute(self) -> None:
+        """Each client takes its order, the stacks compute, and then each gives its answer."""
+        held, self.held, due = self.held, {}, []
+        for index, (job, result) in sorted(held.items()):
+            while (earlier := self.latest.get(index)) and not earlier.done():
+                super().wait_for(earlier, POLL_SECONDS)
+            found, training = self._run_here(job), self.hosts.clients[index].training
+            if isinstance(training, StackedTraining) and training.is_due:
+                due.append(training)
+            else:  # the reply was part of an evaluation
+                result.set_result(found)
         for members in self._together(due):
             (self._go_on if self.holds_replies else self._start)(members)
-        for member in (training.member for training in due):
-            with blaming(f"Client {member.name!r}"):
-                job = Job(member.index, Order(), held[member.index].job.round_trip_ms)
-                held[member.index].value = self.hosts.run(job)
+        for job, result in (held[training.member.index] for training in due):
+            result.set_result(self._run_here(Job(job.client, Order(), job.round_trip_ms)))
+
+    def _run_here(self, job: Job) -> Result:
+        with blaming(f"Client {self.hosts.names[job.client]!r}"):
+            return self.hosts.run(job)
 
     def _together(self, due: list[StackedTraining]) -> Iterator[list[StackedTraining]]:
         """The clients of one stack, in its order; or those that can start one, in even parts."""

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fslkit.split.model.examples import fetch_all, is_fixed
 from fslkit.split.model.halves import Halves
-from fslkit.split.model.nests import Nest, mapped, on, tensors_in
+from fslkit.split.model.nests import Nest, mapped, moved, on, tensors_in
 from fslkit.split.model.randomness import Batches
-from fslkit.split.model.resident import is_fixed
 
 WINDOW_BYTES = 2**26  # of the batches that are read at once
 
@@ -62,22 +62,26 @@ def turn_of(sources: Sequence[Source], halves: Halves) -> Iterator[Stacked]:
 
 def _read_together(sources: Sequence[Source], halves: Halves) -> Iterator[Stacked]:
     """One read for each client, into a pool from which one call gathers each step."""
-    places = np.zeros((len(sources[0].steps), len(sources), halves.settings.batch_size), int)
-    sizes: list[list[int]] = [[] for _ in places]
-    read, count = [], 0
+    places = np.full((len(sources[0].steps), len(sources), halves.settings.batch_size), -1)
+    read, starts = [], [0]
     for row, (dataset, batches, steps) in enumerate(sources):
-        own = places[: len(steps), row]
-        for place, step in enumerate(steps):
-            indices = batches.indices(step)
-            own[place, : len(indices)], own[place, len(indices) :] = indices, indices[0]
-            sizes[place].append(len(indices))
-        wanted = np.unique(own)
-        own[:] = count + wanted.searchsorted(own)
-        read.append(halves.fetch(dataset, wanted))
-        count += len(wanted)
-    pool = mapped(lambda *parts: torch.cat([on(halves.device, part) for part in parts]), *read)
-    for chosen, step_sizes in zip(on(halves.device, torch.from_numpy(places)), sizes, strict=True):
-        yield Stacked(*_gathered(pool, chosen[: len(step_sizes), : max(step_sizes)]), step_sizes)
+        table = batches.table(steps)
+        if table.size < batches.examples or halves.device.type != "cpu":
+            wanted = np.unique(table[table >= 0])
+            table = np.where(table < 0, -1, wanted.searchsorted(table))
+            read.append(halves.fetch(dataset, wanted))
+        else:
+            read.append(fetch_all(halves.task, dataset))
+        places[: len(steps), row] = table
+        starts.append(starts[-1] + read[-1][1].shape[0])
+    pool = moved(
+        mapped(lambda *parts: torch.cat([on(parts[0].device, t) for t in parts]), *read),
+        halves.device,
+    )
+    sizes = [[size for size in step if size] for step in (places >= 0).sum(axis=2).tolist()]
+    places = np.where(places < 0, places[..., :1], places) + np.array(starts[:-1])[:, None]
+    for chosen, own in zip(on(halves.device, torch.from_numpy(places)), sizes, strict=True):
+        yield Stacked(*_gathered(pool, chosen[: len(own), : max(own)]), own)
 
 
 def _gathered(pool: Nest, places: Tensor) -> tuple[Nest, Tensor]:

@@ -8,14 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
+from torch.utils.data import TensorDataset
 
 from fslkit.split.methods.splitfed import Merged, SplitFedV1
 from fslkit.split.methods.whole import FedAvg, Scaffold
 from fslkit.split.model.cost import PeakMemory, Work
-from fslkit.split.model.examples import fetch, makes_own_batches, size, sources_of
+from fslkit.split.model.examples import (
+    fetch,
+    is_fixed,
+    makes_own_batches,
+    size,
+    sources_of,
+)
 from fslkit.split.model.learner import Flattener
 from fslkit.split.model.nests import Nest, as_float32, mapped, moved, tensors_in
-from fslkit.split.model.resident import is_fixed
 from fslkit.split.model.task import Task
 from fslkit.split.plan import Plan
 from fslkit.split.stacking.end import Layout, StackEnd
@@ -77,8 +83,11 @@ def _data_allows(plan: Plan) -> bool:
     may_vary = [source for source in sources if not is_fixed(source)]
     if may_vary and (plan.settings.batch_size == 1 or any(map(makes_own_batches, may_vary))):
         return False
-    firsts = (tensors_in(fetch(plan.task, source, np.arange(1))) for source in sources)
-    return len({tuple((t.shape, t.dtype) for t in first) for first in firsts}) == 1
+    batches = (
+        own.tensors if type(own) is TensorDataset else fetch(plan.task, own, np.arange(1))
+        for own in sources
+    )
+    return len({tuple((t.shape[1:], t.dtype) for t in tensors_in(own)) for own in batches}) == 1
 
 
 class Stacker(Layout):

@@ -28,9 +28,9 @@ def taken_apart(vectors: Tensor, shapes: dict[str, torch.Size]) -> Named:
 
 def laid_out(rows: Tensor) -> Tensor:
     """A copy in which a matrix is transposed in memory, as a linear layer's gradient will be."""
-    return (
-        rows.mT.clone(memory_format=torch.contiguous_format).mT if rows.ndim == 3 else rows.clone()
-    )
+    if rows.ndim == 3:
+        return rows.mT.clone(memory_format=torch.contiguous_format).mT
+    return rows.clone(memory_format=torch.contiguous_format)
 
 
 def joined(weights: Named, shapes: dict[str, torch.Size]) -> Tensor:

@@ -4,7 +4,6 @@ Each still takes its own orders and gives its own answers, so the bytes and the 
 Between turns it is the same `TrainingState` as any client, so another engine can resume it.
 """
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -52,6 +51,7 @@ class StackedTraining(Training):
             state.trained, state.in_round = state.base, True
             state.optimizer = [] if self.settings.reset_optimizer else state.optimizer
             if state.method is None:
+                state.method = {}
                 self._hook("start_client")
             if self.roles.defines("start_round"):
                 values = self.encoder.unpack("download", order.broadcast)
@@ -81,15 +81,23 @@ class StackedTraining(Training):
         if order.upload or not self.roles.waits:
             yield answer
 
+    def note_step(self, loss: float, flops: float) -> None:
+        self.work.add(flops)
+        self.state.logged[self.steps] = {"Loss": loss}
+        if not math.isfinite(loss):
+            with self.checks.in_step(self.member.name, self.steps):
+                self.checks.require(loss, BAD_LOSS)
+        self.steps += 1
+
     @property
     def is_in_a_step(self) -> bool:
         return self.order is not None
 
     def _hook(self, name: str, *arguments: Any) -> Any:
-        method, state = copy.copy(self.roles.method), self.state
+        method, state, device = type(self.roles.method)(), self.state, self.halves.device
         assert state.trained is not None
-        vars(method).update(moved(state.method or {}, self.halves.device))
-        end = RoundEnd(state.base.vector.to(self.halves.device), state.trained.vector)
+        vars(method).update(moved(state.method, device) if state.method else {})
+        end = RoundEnd(on(device, state.base.vector), state.trained.vector)
         result = getattr(method, name)(end, *arguments)
         state.method = vars(method)
         return result
@@ -100,26 +108,29 @@ class Stack:
 
     def __init__(self, stacker: Stacker, members: Sequence[StackedTraining], epoch: int) -> None:
         self.stacker, self.members, self.epoch = stacker, members, epoch
-        self.method, self.device = copy.copy(stacker.roles.method), stacker.halves.device
+        self.method, self.device = type(stacker.roles.method)(), stacker.halves.device
         self.places = {member: place for place, member in enumerate(members)}
         states, settings = [member.state for member in members], stacker.roles.settings
         weights = self._rows([state.trained for state in states], stacker.sent)
         weights |= self._rows([state.own for state in states], stacker.kept)
         weights = {name: rows.laid_out(weights[name]) for name in stacker.learner.named}
         bases = [state.base for state in states]
-        remembered = (moved(state.method, self.device) for state in states)
+        remembered = [state.method for state in states]
         self.state = {
             "weights": weights,
             "moments": rows.stacked_moments([s.optimizer for s in states], weights, settings),
             "anchors": self._rows(bases, stacker.sent) if settings.proximal_mu else {},
-            "method": mapped(lambda *each: torch.stack(each), *remembered),
+            "method": mapped(lambda *each: torch.stack(moved(each, self.device)), *remembered),
         }
         self.begun: tuple[Sequence[StackedTraining], Any, Any] | None = None
 
     def _rows(self, weights: Sequence[Any], shapes: dict[str, torch.Size]) -> rows.Named:
         if not shapes:
             return {}
-        return rows.taken_apart(torch.stack([w.vector.to(self.device) for w in weights]), shapes)
+        vectors = [on(self.device, own.vector) for own in weights]
+        if all(vector is vectors[0] for vector in vectors):  # as at the start of most rounds
+            return rows.taken_apart(vectors[0].expand(len(vectors), -1), shapes)
+        return rows.taken_apart(torch.stack(vectors), shapes)
 
     def _call(self, chosen: slice | Tensor, batch: Stacked) -> tuple[StackEnd, Any, Any]:
         """The method's own `client_step` on these rows, which are views if they are a slice."""
@@ -143,14 +154,10 @@ class Stack:
             losses.append(self._call(slice(len(batch.sizes)), batch)[0].losses.detach())
             sizes.append(batch.sizes)
         read = iter(torch.cat(losses).tolist() if losses else ())
+        flops = {size: sum(self.stacker.flops(size)) for size in set().union(*sizes)}
         for step in sizes:
             for member, size, loss in zip(members, step, read, strict=False):
-                member.work.add(sum(self.stacker.flops(size)))
-                member.state.logged[member.steps] = {"Loss": loss}
-                if not math.isfinite(loss):
-                    with member.checks.in_step(member.member.name, member.steps):
-                        member.checks.require(loss, BAD_LOSS)
-                member.steps += 1
+                member.note_step(loss, flops[size])
         self._hand_back(members)
 
     # Clients that wait for the server. Those whose replies have come go on together.

@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
@@ -41,6 +41,9 @@ class Workers(Listener):
                 awaited.append(result)
         unsent.put(serialized(job))
         return result
+
+    def wait_for(self, result: Future[Result], seconds: float) -> None:
+        wait([result], seconds)
 
     def fail(self, worker: int, error: BaseException) -> None:
         """The worker is gone, and all of its clients with it."""

@@ -87,7 +87,7 @@ class VerticalValidation(Validation):
         if evaluation.tallies:
             evaluation.scores[COMMON] = result = scored(self.task, self.joined(evaluation))
             for peer in (self.peers[index] for index in sorted(evaluation.tallies)):
-                self.log.add_step(peer, "validation", evaluation.epoch, {"Loss": result[1]}, 0)
+                self.log.add_steps(peer, "validation", evaluation.epoch, [{"Loss": result[1]}], 0)
         evaluation.tallies = {}
         super().close(evaluation)
 

@@ -16,6 +16,7 @@ GO_ON, TRAIN, VALIDATE, TEST, STOP = range(5)  # an order's command
 GRPC_PREFIX = 5  # a flag and a length before each message
 MAX_MESSAGE_BYTES = 512 * 2**20
 REPORTED = ("report", "logged")  # an answer's fields that are only for the run folder
+_NUMBERS = (int, float)
 
 Payload = bytes | Tensor  # a tensor stands for its values as float32
 Tree = dict[str, Any]  # which travels as `pack_tree` packs it
@@ -180,16 +181,17 @@ def size_of(message: Any, without: tuple[str, ...] = ()) -> int:
     """
     defaults, total = vars(type(message)), 0
     for name, value in vars(message).items():
-        if value is not None and (defaults.get(name, 0) is None or value) and name not in without:
+        is_sent = value is not None and (defaults.get(name, 0) is None or value)
+        if is_sent and name not in without:
             total += field_size(value)
     return total
 
 
 def field_size(value: Any) -> int:
     """A tag, and then a number, or a length and so many bytes."""
-    if isinstance(value, int | float):
+    if isinstance(value, _NUMBERS):
         return 1 + _number_size(value)
-    if isinstance(value, list) and not isinstance(value[0], int | float | Tensor):
+    if type(value) is list and not isinstance(value[0], (*_NUMBERS, Tensor)):
         return sum(map(field_size, value))
     length = length_of(value)
     return 1 + _number_size(length) + length
@@ -198,13 +200,11 @@ def field_size(value: Any) -> int:
 def length_of(value: Any) -> int:
     if value is None or isinstance(value, bytes):
         return len(value or b"")
-    if isinstance(value, Tensor):
-        return 4 * value.numel()
     if isinstance(value, list):
         return sum(map(_number_size, value))
-    if isinstance(value, str | dict):
+    if isinstance(value, (str, dict)):
         return len(value.encode() if isinstance(value, str) else pack_tree(value))
-    return size_of(value)
+    return 4 * value.numel() if isinstance(value, Tensor) else size_of(value)
 
 
 def _number_size(number: float | Tensor) -> int:

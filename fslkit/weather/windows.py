@@ -104,10 +104,9 @@ class Windows(Dataset):
         return self.inputs[end + 1 - self.seq_len : end + 1], self.totals[end]
 
     def batch(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
-        ends = self.ends[indices]
-        hours = ends[:, None] + np.arange(1 - self.seq_len, 1)
-        inputs = self.inputs.numpy().take(hours, axis=0)
-        return torch.from_numpy(inputs), torch.from_numpy(self.totals.numpy()[ends])
+        ends = torch.from_numpy(self.ends[indices])
+        windows = self.inputs.unfold(0, self.seq_len, 1).mT  # a view: (starts, hours, inputs)
+        return windows.index_select(0, ends + (1 - self.seq_len)), self.totals[ends]
 
     def rows(self, indices: np.ndarray) -> dict[str, Any]:
         return {"station": self.station, "time": self.frame["time"].array[self.ends[indices]]}

@@ -28,7 +28,8 @@ def pack_tensor(labels: Tensor) -> bytes:
     )
 
 
-def unpack_tensor(data: bytes, count: int, may_be_empty: bool = False) -> Tensor:
+def unpack_tensor(data: bytes, count: int, may_be_empty: bool = False, classes: int = 0) -> Tensor:
+    """With `classes`, it must hold one number below that for each example."""
     try:
         dtype, stored, rank = _DTYPES[data[0] >> 4], _STORED[data[0] & 15], data[1]
         shape = (count, *np.frombuffer(data, "<u4", rank, offset=2).tolist())
@@ -39,4 +40,8 @@ def unpack_tensor(data: bytes, count: int, may_be_empty: bool = False) -> Tensor
         raise ValueError(f"the labels do not hold {count} examples")
     if not np.isfinite(values).all():
         raise ValueError("a label is NaN or infinite")
+    if classes and (
+        dtype != torch.int64 or rank or not 0 <= values.min() <= values.max() < classes
+    ):
+        raise ValueError(f"the labels are not numbers of the {classes} classes")
     return torch.from_numpy(values.copy()).to(dtype).reshape(shape)

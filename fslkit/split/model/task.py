@@ -353,10 +353,7 @@ class Classifying(Task):
     """Labels count through `class_names`, and the outputs are their logits."""
 
     def unpack_labels(self, data: bytes, count: int) -> Tensor:
-        labels, known = super().unpack_labels(data, count), len(self.class_names)
-        if labels.dtype != torch.int64 or labels.ndim != 1 or (labels % known != labels).any():
-            raise ValueError(f"the labels are not numbers of the {known} classes")
-        return labels
+        return unpack_tensor(data, count, classes=len(self.class_names))
 
     def likeliest(self, logits: Tensor) -> dict[str, Any]:
         probability, number = logits.softmax(dim=1).max(dim=1)

@@ -19,7 +19,8 @@ def warn_of_unread(plan: Plan) -> None:
     for name, why in (
         _beyond_the_task(values, isinstance(plan.task.client, Parties)) | _beyond_the_method(plan)
     ).items():
-        value, defaults = values[name], (None, usual.get(name), FIRST_DEFAULTS.get(name))
+        value, decided = values[name], plan.task.decided.get(name)
+        defaults = (None, usual.get(name), FIRST_DEFAULTS.get(name), decided)
         if not any(type(value) is type(default) and value == default for default in defaults):
             warnings.warn(f"Setting {name} has no effect: {why}.", stacklevel=3)
 

@@ -12,6 +12,8 @@ from fslkit.cli.report import print_report
 from fslkit.lab import plot_run
 from fslkit.provenance import load_model
 from fslkit.split import Link
+from fslkit.split.model.cost import Work
+from fslkit.split.model.nests import tensors_in
 from fslkit.split.model.scoring import SUMMARY_KEYS
 
 STEADY = Link(1000, 1000, 10)
@@ -132,3 +134,14 @@ def test_validation_has_baselines_of_its_own(train, station):
     expected = {"no_skill": 10 / 50, "persistence": 0.9 * 0.9 + 0.1 * 10 / 50}
     assert run.summary["validation_baselines"] == pytest.approx(expected)
     assert run.summary["baselines"] == {}
+
+
+@pytest.mark.parametrize("kind", [torch.nn.GRU, torch.nn.RNN, torch.nn.LSTM])
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
+def test_a_recurrent_backward_pass_is_billed_once_by_whichever_output_it_comes(kind, used):
+    layer, work = kind(3, 4), Work()
+    work.watch(layer)
+    outputs = tensors_in(layer(torch.ones(5, 2, 3)))
+    forwards = work.take()
+    sum(outputs[place].sum() for place in used).backward()
+    assert work.take() == 2 * forwards > 0

@@ -229,3 +229,9 @@ def test_cross_entropy_is_masked_and_skips_its_own_labels_too(train, alone, loss
     task.loss, task.clients[4].train.tensors[1][::8] = loss, -100
     settings = {"task": task, "method": "fedavg"} | PASSES | SGD
     assert_the_same(train(**settings), alone(**settings))
+
+
+def test_a_crowd_keeps_no_graph(train, alone, monkeypatch):
+    monkeypatch.setattr("fslkit.split.plan.CROWD", 2)
+    settings = {"task": federation(), "method": "merged"} | PASSES | SGD
+    assert_the_same(train(**settings), alone(**settings))

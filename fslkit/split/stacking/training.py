@@ -176,6 +176,8 @@ class Stack:
                 member.activation = own[: len(member.batch[1])]
                 member.work.add(self.stacker.flops(len(member.activation))[0])
                 member.stack, member.is_due = self, False
+            if busy[0].member.is_crowded:  # so many stacks wait that none keeps its graph
+                self.begun = None
 
     def _chosen(self, members: Sequence[StackedTraining]) -> slice | Tensor:
         places = [self.places[member] for member in members]

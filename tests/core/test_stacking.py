@@ -160,6 +160,15 @@ class WarmingUp(nn.Module):
         return values if self.calls < 9 else 2 * values
 
 
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()), persistent=False)
+
+    def forward(self, values):
+        return values + 0 * self.seen.add_(1)
+
+
 class Branching(nn.Module):
     def forward(self, values):
         return values if values.sum() > 0 else -values
@@ -179,8 +188,17 @@ class Logging(Task):
         return {"ones": labels.sum()}
 
 
-LAYERS = [Centred(), WarmingUp(), Branching(), Unused(6, 6), nn.BatchNorm1d(6), nn.Dropout()]
+LAYERS = [
+    Centred(),
+    WarmingUp(),
+    Counting(),
+    Branching(),
+    Unused(6, 6),
+    nn.BatchNorm1d(6),
+    nn.Dropout(),
+]
 UNSTACKED = {type(layer).__name__: {"task": federation(layer)} for layer in LAYERS} | {
+    "mixing, in bfloat16": {"task": federation(Centred()), "precision": "bfloat16"},
     "few": {"clients_per_round": 5},
     "a subclass": {"method": Mine},
     "splitfed": {"method": "splitfed"},
@@ -235,3 +253,19 @@ def test_a_crowd_keeps_no_graph(train, alone, monkeypatch):
     monkeypatch.setattr("fslkit.split.plan.CROWD", 2)
     settings = {"task": federation(), "method": "merged"} | PASSES | SGD
     assert_the_same(train(**settings), alone(**settings))
+
+
+@pytest.mark.parametrize("method", ["fedavg", "merged"])
+def test_a_stack_computes_in_bfloat16(train, alone, method):
+    settings = {"task": federation(), "method": method, "precision": "bfloat16"} | PASSES | SGD
+    stacked, usual = train(**settings), alone(**settings)
+    assert stacked.summary["stacked"]
+    np.testing.assert_allclose(stacked.steps["Loss"], usual.steps["Loss"], rtol=0.05)
+
+
+def test_a_scheduler_steers_stacked_clients_as_it_does_others(train, alone):
+    settings = {"task": federation(), "method": "splitfed_v1", "preset": "published"}
+    settings |= {"optimizer": "sgd", "lr": 1e-3, "link": "lte", "epochs": 4}
+    stacked = train(**settings)
+    assert_the_same(stacked, alone(**settings))
+    assert stacked.steps["CompressionMode"].nunique() > 1

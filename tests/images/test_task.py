@@ -242,3 +242,9 @@ def test_a_cut_for_each_client_trains_the_same_model_for_less(tmp_path):
     assert less < 0.4 * same and same == one.summary["flops_by_client"]["client-1"]
     pictures = one.task.test[0][0][None]
     pd.testing.assert_frame_equal(*(fslkit.predict(run.path, pictures) for run in (one, each)))
+
+
+def test_a_built_task_is_not_warned_of_what_its_data_decided(tmp_path, recwarn):
+    task = image_task(resolve_settings(data="fashion"))
+    fslkit.train(task=task, epochs=1, local_steps=1, out=tmp_path)
+    assert not [warning for warning in recwarn if "no effect" in str(warning.message)]

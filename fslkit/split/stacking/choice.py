@@ -1,8 +1,7 @@
 """Whether a run's clients are stacked, which follows from its settings and model alone."""
 
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.utils.data import TensorDataset
 
+from fslkit.provenance import weights_hash
 from fslkit.split.methods.splitfed import Merged, SplitFedV1
 from fslkit.split.methods.whole import FedAvg, Scaffold
 from fslkit.split.model.cost import PeakMemory, Work
@@ -20,6 +20,7 @@ from fslkit.split.model.examples import (
     size,
     sources_of,
 )
+from fslkit.split.model.layers import frozen_in
 from fslkit.split.model.learner import Flattener
 from fslkit.split.model.nests import Nest, as_float32, mapped, moved, tensors_in
 from fslkit.split.model.task import Task
@@ -95,7 +96,10 @@ class Stacker(Layout):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan.roles.deepest)
-        self.roles, self.data = plan.roles, next(iter(plan.clients.values())).train
+        self.roles, self.data = (
+            plan.roles,
+            max((own.train for own in plan.clients.values()), key=size),
+        )
         self.plain, self._flops = (
             self.halves.copy(self.roles.held),
             dict[int, tuple[float, float]](),
@@ -119,20 +123,18 @@ class Stacker(Layout):
     def passes_a_trial(self) -> bool:
         """A padded row must get the gradient of a usual step, and the layers must keep no state."""
         plain, batch = Flattener(self.plain), self._batch(3)
-        vector, buffers = plain.read()
+        vector = plain.read_vector()
         noise = torch.randn(len(vector), generator=torch.Generator().manual_seed(0))
         plain.write_vector(vector + 0.05 * noise.to(vector.device))  # a zero could hide a layer
         loss = self._forward(mapped(lambda tensor: tensor[:2], batch))
         wanted = torch.autograd.grad(loss, [*plain.named.values()])
-        found = self._gradients_when_padded(plain.named, batch)
-        error, length = (
-            torch.cat([g.flatten() for g in own]).norm()
-            for own in (map(torch.sub, found, wanted), wanted)
-        )
+        other = mapped(lambda tensor: tensor[[0, 1, 0]], batch)
+        found, again = (self._gradients_when_padded(plain.named, own) for own in (batch, other))
         return (
-            bool(error < (0.05 if self.halves.in_bfloat16 else 1e-3) * length)
-            and torch.equal(buffers, plain.read_buffers())
-            and _attributes(self.plain) == _attributes(self.roles.held)
+            _are_close(found, wanted, 0.05 if self.halves.in_bfloat16 else 1e-3)
+            and _are_close(found, again, 1e-4)
+            and not all(map(torch.equal, tensors_in(batch[0]), tensors_in(other[0])))
+            and _state(self.plain) == _state(self.roles.held)
         )
 
     def _gradients_when_padded(self, weights: Mapping[str, Tensor], batch: Nest) -> list[Tensor]:
@@ -144,7 +146,7 @@ class Stacker(Layout):
         return [rows[1] for rows in torch.autograd.grad(loss, [*named.values()])]
 
     def _batch(self, examples: int) -> tuple[Nest, Tensor]:
-        indices = np.sort(np.arange(examples) % size(self.data))
+        indices = np.linspace(0, size(self.data) - 1, examples).astype(int)
         return moved(fetch(self.halves.task, self.data, indices), self.halves.device)
 
     def _forward(self, batch: tuple[Nest, Tensor]) -> Tensor:
@@ -160,14 +162,21 @@ def _some_loss(activation: Tensor) -> Tensor:
     return (activation - 1).square().sum()
 
 
-def _attributes(layers: nn.Module) -> list[Any]:
-    """What a layer could count or remember in plain Python."""
-    return [
-        (name, value.tolist() if isinstance(value, Tensor) else repr(value))
+def _are_close(found: Sequence[Tensor], wanted: Sequence[Tensor], share: float) -> bool:
+    ours, theirs = (torch.cat([part.flatten() for part in own]) for own in (found, wanted))
+    return bool((ours - theirs).norm() < share * theirs.norm())
+
+
+def _state(layers: nn.Module) -> list[str]:
+    """Whatever a layer could count or remember in, besides the weights that learn."""
+    plain = [
+        value
         for layer in layers.modules()
         for name, value in vars(layer).items()
         if name not in _OF_EVERY_MODULE and not callable(value)
     ]
+    every = (*plain, *layers.buffers(), *frozen_in(layers))
+    return [weights_hash({"": v}) if isinstance(v, Tensor) else repr(v) for v in every]
 
 
 _OF_EVERY_MODULE = vars(nn.Module()).keys()

@@ -47,8 +47,9 @@ class StackedTraining(Training):
     def start_turn(self, order: Order) -> None:
         self.order, self.steps, self.is_due, state = order, order.step, True, self.state
         self.last_step = order.step + min(order.steps, self.batches.per_epoch)
+        state.trained = (state.in_round and state.trained) or state.base
         if not state.in_round:
-            state.trained, state.in_round = state.base, True
+            state.in_round = True
             state.optimizer = [] if self.settings.reset_optimizer else state.optimizer
             if state.method is None:
                 state.method = {}

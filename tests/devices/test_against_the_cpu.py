@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from _federation import Federation, stations
+from _federation import TINY, Federation, stations
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -184,7 +184,8 @@ def test_predictions_are_those_of_the_cpu(train, device, case):
 
 
 def test_a_client_joins_a_server_on_the_device(device, tmp_path):
-    federation = Federation(tmp_path / "served", clients=1, device=device, sync_codec="int8")
+    settings = TINY | {"clients": 1, "device": device, "sync_codec": "int8"}
+    federation = Federation(tmp_path / "served", **settings)
     try:
         federation.join(stations("a"), device=device)
         assert federation.result().status == "finished"

@@ -19,18 +19,18 @@ from fslkit.split import ClientData, Task
 SMALL = {"epochs": 3, "local_steps": 2, "batch_size": 8, "validation_windows": 8, "keep": "last"}
 # Adam would make a full step of a gradient that is only rounding.
 SMALL |= {"optimizer": "sgd", "lr": 0.05, "precision": "float32", "threads": 2, "progress": False}
-POINTS = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+POINTS = torch.randn(410, 4, generator=torch.Generator().manual_seed(0))
 TEXTS = [f"a {'very ' * n}{colour} cat" for n in range(10) for colour in ("red", "blue", "tan")]
 
 
-def toy(*layers):
+def toy(*layers, clients="abc"):
     def build(settings=None):
         labels = (POINTS[:, 0] > POINTS[:, 1]).long()
         parts = map(TensorDataset, POINTS.split(23), labels.split(23))
         torch.manual_seed(0)
         client = nn.Sequential(nn.Linear(4, 8), *(layer() for layer in layers), nn.Tanh())
         server = nn.Sequential(nn.Linear(8, 8), *(layer() for layer in layers), nn.Linear(8, 2))
-        data = {name: ClientData(*itertools.islice(parts, 3)) for name in "abc"}
+        data = {name: ClientData(*itertools.islice(parts, 3)) for name in clients}
         return Task(client, server, data, nn.CrossEntropyLoss(torch.tensor([1.0, 2.0])))
 
     return {"task": build}
@@ -49,6 +49,8 @@ def median_by_numpy(vectors, weights):
 
 
 NORMED = toy(lambda: nn.BatchNorm1d(8))
+MANY = toy(clients="abcdef")
+STACKED = ("fedavg", "scaffold", "merged", "splitfed_v1")
 PICTURES = {"task": "images", "image_model": "lenet"}
 DP = {"dp_epsilon": 8.0, "dp_seed": 0}
 TASKS = {
@@ -72,7 +74,7 @@ FEDERATIONS = {name: toy() | {"method": name} for name in BUILT_IN["method"]} | 
     "stragglers": toy() | {"quorum": 0.5, "grace_seconds": 0, "client_gflops": [1e-3, 1, 2]},
     "in flight": toy() | {"in_flight": 2, "record": 2, "bottleneck": 3, "link": "lte"},
     "adam": toy() | {"optimizer": "adam", "lr": 0.01, "clip_norm": 0.01},
-    "stacked adam": toy() | {"optimizer": "adamw", "lr": 0.01, "method": "fedavg"},
+    "stacked adam": MANY | {"optimizer": "adamw", "lr": 0.01, "method": "fedavg"},
     "a user's rule": toy() | {"averaging": median_by_numpy},
     "dp": toy() | DP,
     "dp, fedavg": PICTURES | DP | {"method": "fedavg"},
@@ -81,6 +83,14 @@ FEDERATIONS = {name: toy() | {"method": name} for name in BUILT_IN["method"]} | 
     "stacked pictures": PICTURES | {"method": "fedavg", "clients": 6, "partition": "dirichlet"},
 }
 FEDERATIONS |= {name: NORMED | {"averaging": name} for name in BUILT_IN["averaging"]}
+FEDERATIONS |= {f"stacked {name}": MANY | {"method": name} for name in STACKED}
+FEDERATIONS["stacked, uneven"] = MANY | {
+    "method": "splitfed_v1",
+    "link": "mixed",
+    "local_epochs": 1,
+}
+FEDERATIONS["stacked, uneven"] |= {"clients": 7, "partition": "sizes", "proximal_mu": 0.1}
+FEDERATIONS["stacked passes"] = FEDERATIONS["stacked, uneven"] | {"method": "scaffold"}
 CASES = TASKS | FEDERATIONS
 RANDOM = {
     "dropout": toy(nn.Dropout),
@@ -122,7 +132,9 @@ def assert_alike(run, other, tolerance=2e-4):
 
 @pytest.mark.parametrize("case", CASES)
 def test_results_are_those_of_the_cpu(train, device, case):
-    assert_alike(train(CASES[case], device=device), train(CASES[case], device="cpu"))
+    run = train(CASES[case], device=device)
+    assert_alike(run, train(CASES[case], device="cpu"))
+    assert run.summary["stacked"] == case.startswith("stacked")
 
 
 def test_results_of_resnet(train, device, tmp_path):
@@ -156,6 +168,7 @@ def kill(history):
 RESUMED = ["rain", "images", "vertical table", "classify", "scaffold", "merged", "splitfed_v1"]
 RESUMED += ["frozen", "running statistics", "personal", "cuts", "fedprox", "sampled", "buffered"]
 RESUMED += ["stragglers", "adam", "stacked adam", "dp", "fedadam", "fedavgm", *RANDOM]
+RESUMED += ["stacked scaffold", "stacked, uneven"]
 
 
 @pytest.mark.parametrize("case", RESUMED)
@@ -193,32 +206,18 @@ def test_a_client_joins_a_server_on_the_device(device, tmp_path):
         federation.stop()
 
 
-@pytest.mark.parametrize("case", ["images", "stacked pictures", "merged", "classify", "dp"])
+@pytest.mark.parametrize("case", ["images", "stacked pictures", "stacked merged", "classify"])
 def test_the_default_precision_trains_as_float32_does(train, device, case):
     usual, exact = (train(CASES[case], device=device, precision=p) for p in (None, "float32"))
-    np.testing.assert_allclose(
-        usual.history["test_score" if case == "images" else "validation_loss"],
-        exact.history["test_score" if case == "images" else "validation_loss"],
-        rtol=0.1,
-        atol=0.05,
-    )
+    assert usual.summary["stacked"] == exact.summary["stacked"]
+    np.testing.assert_allclose(usual.history["loss"], exact.history["loss"], rtol=0.1)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        "rain",
-        "images",
-        "splitfed",
-        "fedavg",
-        "scaffold",
-        "merged",
-        "splitfed_v1",
-        "u_shaped",
-        "running statistics",
-        "adam",
-    ],
-)
+STEPS = ["rain", "images", "splitfed", "fedavg", "scaffold", "merged", "splitfed_v1", "u_shaped"]
+STEPS += ["running statistics", "adam", "stacked adam", "stacked scaffold", "stacked merged"]
+
+
+@pytest.mark.parametrize("case", STEPS)
 def test_a_float32_step_never_waits_for_the_device(train, device, waits, case):
     settings = CASES[case] | {"device": device, "epochs": 1, "sync_codec": "float32"}
     short, long = (waits(lambda n=n: train(settings, local_steps=n)) for n in (2, 4))

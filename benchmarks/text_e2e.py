@@ -27,12 +27,16 @@ ROWS = {
     # Each client's blocks take a third as many steps as the server's, which a short run shows.
     "split, faster clients": {"client_lr": 6e-4, "rho": 1},
 }
+# With no ban on repeats: transformers would apply it to the prompt, whose names must be copied.
+BEAMS = {"num_beams": 10, "length_penalty": 0.8}
+SEARCHED = ("central, beams", "split, beams")
 
 
 def row(name, references):
     settings = read_toml(SWEEP)["settings"] | SHORT | {"data": "e2e", "test_prompts": 0}
-    run = scored(**settings | ROWS[name])
-    texts = fslkit.predict(run, list(references.index))["prediction"].tolist()
+    run = scored(**settings | ROWS[name.removesuffix(", beams")])
+    decoding = BEAMS if name in SEARCHED else {}
+    texts = fslkit.predict(run, list(references.index), **decoding)["prediction"].tolist()
     found = overlap(texts, references.tolist())
     columns = list(zip_longest(*references))
     print(name, found, file=sys.stderr, flush=True)
@@ -54,4 +58,4 @@ if __name__ == "__main__":
         os.mkdir("e2e")
         pd.read_csv(source / "trainset.csv.gz").to_csv("e2e/train.csv", index=False)
         test.head(8).to_csv("e2e/test.csv", index=False)
-        print_table([row(name, references) for name in sys.argv[1:] or ROWS])
+        print_table([row(name, references) for name in sys.argv[1:] or [*ROWS, *SEARCHED]])

@@ -12,6 +12,7 @@ from fslkit.cli.report import print_report
 from fslkit.lab import plot_run
 from fslkit.provenance import load_model
 from fslkit.split import Link
+from fslkit.split.methods import SplitFed
 from fslkit.split.model.cost import Work
 from fslkit.split.model.nests import tensors_in
 from fslkit.split.model.scoring import SUMMARY_KEYS
@@ -145,3 +146,16 @@ def test_a_recurrent_backward_pass_is_billed_once_by_whichever_output_it_comes(k
     forwards = work.take()
     sum(outputs[place].sum() for place in used).backward()
     assert work.take() == 2 * forwards > 0
+
+
+@pytest.mark.parametrize("infinity", [float("inf"), torch.tensor(float("inf"))])
+def test_an_infinite_column_stays_so_over_several_losses(train, toy, infinity):
+    class Twice(SplitFed):
+        def server_step(self, server, message):
+            server.loss(message["activation"], message["labels"])
+            return super().server_step(server, message)
+
+    task = toy()
+    task.log_columns = lambda outputs, labels: {"margin": infinity}
+    steps = train(task=task, method=Twice).steps.query("phase == 'train'")
+    assert set(steps["margin"]) == {float("inf")}

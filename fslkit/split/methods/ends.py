@@ -102,7 +102,7 @@ class End:
             row = self.task.log_columns(mapped(Tensor.detach, outputs), labels) | row
         if self._losses > 1:
             before = row | self._columns
-            row = {name: before[name] + (row[name] - before[name]) / self._losses for name in row}
+            row = {name: _mean(before[name], row[name], self._losses) for name in row}
         self._columns |= row
         return loss
 
@@ -128,6 +128,14 @@ class End:
         if name not in self.layers:
             raise ValueError(f"this end holds no layer {name!r}, only {list(self.layers)}")
         return self.layers[name]
+
+
+def _mean(before: Number, latest: Number, count: int) -> Number:
+    """Of so many values, from the mean of all but the latest. Equal infinities stay as they are."""
+    mean, is_same = before + (latest - before) / count, latest == before
+    if isinstance(is_same, Tensor):
+        return torch.where(is_same, latest, mean)
+    return latest if is_same else mean
 
 
 class ClientEnd(End):

@@ -35,8 +35,7 @@ class Placement:
 
     def __init__(self, halves: Halves, held: nn.ModuleDict, served: nn.ModuleDict) -> None:
         self.halves, self.held, self.served = halves, held, served
-        before = [held[name] for name in held if name not in ("server", "loss")]
-        self.learns_before_the_cut = any(map(learns, before))
+        self.learns_before_the_cut = learns(before_the_cut(held))
 
     def sort(self, averaged: list[Tensor], personal: set[Tensor], common: list[Tensor]) -> None:
         """`averaged` is in the order of the federation's weights, and `common` in the server's."""
@@ -72,6 +71,11 @@ class Placement:
     def forget_initial(self) -> None:
         for name in ("sent_format", "served_format", "first_kept", "first_personal"):
             vars(self).pop(name, None)
+
+
+def before_the_cut(held: nn.ModuleDict) -> nn.ModuleDict:
+    """Of a client's layers, those that make its activation."""
+    return nn.ModuleDict({name: held[name] for name in held if name not in ("server", "loss")})
 
 
 class Part:

@@ -10,12 +10,13 @@ from torch import nn
 
 from fslkit.settings import Settings, names
 from fslkit.split.evaluation import Path
-from fslkit.split.hosting.host import before_the_cut, packer
+from fslkit.split.hosting.host import packer
 from fslkit.split.methods.splitfed import SplitFed
 from fslkit.split.model.halves import own_copy
 from fslkit.split.model.layers import Absent, frozen_hash, load_stored
 from fslkit.split.model.nests import Nest
 from fslkit.split.model.task import Task
+from fslkit.split.placement import before_the_cut
 from fslkit.split.plan import task_for_a_device
 from fslkit.split.predicting import (
     Model,

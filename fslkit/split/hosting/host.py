@@ -21,6 +21,7 @@ from fslkit.split.model.layers import frozen_hash, stored_state
 from fslkit.split.model.nests import Nest, call, mapped, tensors_in
 from fslkit.split.model.parties import Parties
 from fslkit.split.model.task import Task
+from fslkit.split.placement import before_the_cut
 from fslkit.split.plan import build_method
 from fslkit.split.predicting import ThroughTheCut, TrainedModel
 from fslkit.split.stored import cut_shape
@@ -36,11 +37,6 @@ MOST_CACHE_BYTES = 4 * 2**30  # of all devices together
 def packer(codec: str, limit: int) -> Packer:
     """Both ends make the same one for each stream."""
     return Packer(Lanes(Settings(codec=codec), 0), limit)
-
-
-def before_the_cut(held: nn.ModuleDict) -> nn.ModuleDict:
-    """What a device gets of a client's layers."""
-    return nn.ModuleDict({name: held[name] for name in held if name not in ("server", "loss")})
 
 
 def _adapting(settings: Settings) -> str | None:

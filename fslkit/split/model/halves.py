@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils.data import TensorDataset
 
 from fslkit.provenance import weights_hash
 from fslkit.settings import Settings
 from fslkit.split.model.cost import Work, measure_cost
 from fslkit.split.model.cutting import check_uncompiled
-from fslkit.split.model.examples import fetch, size, sources_of
+from fslkit.split.model.examples import fetch, is_fixed, size, sources_of
 from fslkit.split.model.layers import (
     Shared,
     allowing_one_example,
@@ -72,9 +71,7 @@ class Halves:
             add_bottleneck(self.task, self.activation.shape[1:], settings.bottleneck)
             self.measure()
         sources = {id(part): part for dataset in datasets for part in sources_of(dataset)}
-        unknown = [
-            own for own in sources.values() if task.collate or type(own) is not TensorDataset
-        ]
+        unknown = [own for own in sources.values() if task.collate or not is_fixed(own)]
         self.fetch_draws = draws_randomness(
             lambda: [fetch(self.task, source, np.arange(1)) for source in unknown]
         )

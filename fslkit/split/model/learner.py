@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from fslkit.parameters import ParameterCodec
 from fslkit.settings import Settings
 
 OPTIMIZERS: dict[str, Any] = {
@@ -61,30 +62,25 @@ class Flattener:
         self.named = {name: every[name] for name in names if name in every}
         self.buffer_names = [name for name in names if name not in every]
 
+    @cached_property
+    def _codec(self) -> tuple[ParameterCodec, nn.Module]:
+        parameters = nn.ParameterList(self.named.values())
+        return ParameterCodec(parameters), parameters
+
     def read(self) -> Weights:
         """The vector is on the module's device, and the buffers on the host."""
         return Weights(self.read_vector(), self.read_buffers())
 
     def read_vector(self) -> Tensor:
-        if not self.named:
-            return NO_WEIGHTS.vector
-        return torch.cat([parameter.detach().reshape(-1) for parameter in self.named.values()])
+        return self._codec[0].encode(self._codec[1]) if self.named else NO_WEIGHTS.vector
 
     def write(self, weights: Weights) -> None:
         self.write_vector(weights.vector)
         self.write_buffers(weights.buffers)
 
-    @torch.no_grad()
     def write_vector(self, vector: Tensor) -> None:
-        if not (parameters := list(self.named.values())):
-            return
-        sizes = [parameter.numel() for parameter in parameters]
-        is_tensor = isinstance(vector, Tensor)
-        if not (is_tensor and vector.shape == (sum(sizes),) and vector.dtype == torch.float32):
-            raise ValueError(f"the weights must be one float32 tensor of {sum(sizes):,} values.")
-        pieces = vector.to(parameters[0].device).split(sizes)
-        for parameter, piece in zip(parameters, pieces, strict=True):
-            parameter.copy_(piece.view(parameter.shape))
+        if self.named:
+            self._codec[0].apply_vector(vector, self._codec[1])
 
     def write_buffers(self, values: Tensor) -> None:
         buffers = self._buffers()

@@ -96,14 +96,9 @@ class Stacker(Layout):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan.roles.deepest)
-        self.roles, self.data = (
-            plan.roles,
-            max((own.train for own in plan.clients.values()), key=size),
-        )
-        self.plain, self._flops = (
-            self.halves.copy(self.roles.held),
-            dict[int, tuple[float, float]](),
-        )
+        self.roles, self.plain = plan.roles, self.halves.copy(plan.roles.held)
+        self.data = max((own.train for own in plan.clients.values()), key=size)
+        self._flops: dict[int, tuple[float, float]] = {}
         with PeakMemory() as memory:
             self._forward(self._batch(plan.settings.batch_size)).backward()
         weights = 4 * sum(weight.nbytes for weight in self.learner.parameters)  # with Adam's

@@ -234,10 +234,8 @@ class WeightsFormat:
 
     def __init__(self, initial: Flattener, device: torch.device) -> None:
         self.initial, self.sizes = initial.read().to(device), initial.buffer_sizes()
-        self.device, self.none_changed = (
-            device,
-            np.packbits(np.ones(len(self.sizes), bool)).tobytes(),
-        )
+        self.device = device
+        self.none_changed = np.packbits(np.ones(len(self.sizes), bool)).tobytes()
 
     def buffers_alone(self, buffers: Tensor) -> Update:
         if not self.sizes:

@@ -145,7 +145,7 @@ class Answer:
     logged: list[Column] = field(default_factory=list)
 
     def reported_bytes(self) -> int:
-        return sum(field_size(part) for part in (self.report, self.logged) if part)
+        return sum(field_size(part) for name in REPORTED if (part := getattr(self, name)))
 
     def steps_logged(self) -> dict[int, dict[str, Any]]:
         rows: dict[int, dict[str, Any]] = {}

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+import zipfile
 from contextlib import contextmanager
 from functools import partial
 
@@ -133,7 +134,7 @@ def moves(panel):
 
 
 def long_clip():
-    """Speech, then silence to just past the five minutes that lesson 08 shows at first."""
+    """Speech, then silence to just past the five minutes that lesson 14 shows at first."""
     import numpy as np
     import soundfile
 
@@ -153,8 +154,22 @@ def decisions():
         yield json.dumps(record | {"metadata": {"state_hash": "sky"}})
 
 
+def photos():
+    """A zipped folder of two classes, with what a Mac adds to it."""
+    from PIL import Image
+
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("__MACOSX/things/._red", "")
+        for number in range(60):
+            colour = ("red", "green")[number % 2]
+            with archive.open(f"things/{colour}/{number}.jpg", "w") as photo:
+                Image.new("RGB", (60 + number, 40), colour).save(photo, "JPEG")
+    return file.getvalue()
+
+
 def upload_a_file(upload):
-    """A clip or records where the button asks for them, and otherwise a station's file."""
+    """A clip, photos or records where the button asks for them, and otherwise a station's file."""
     from _federation import station
 
     with upload.page.expect_file_chooser() as chooser:
@@ -162,6 +177,8 @@ def upload_a_file(upload):
     accepted = chooser.value.element.get_attribute("accept") or ""
     if ".flac" in accepted:
         name, content = "talk.flac", long_clip()
+    elif accepted == ".zip":
+        name, content = "things.zip", photos()
     elif ".jsonl" in accepted:
         name, content = "mine.jsonl", "\n".join(decisions()).encode()
     else:

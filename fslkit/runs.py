@@ -40,18 +40,50 @@ class _OnFirstUse:
 
 @dataclass(repr=False, eq=False)
 class Run:
-    """A run folder's contents. A run that did not finish has an empty summary."""
+    """A run folder's contents. `fslkit.train` returns one, and `load_run` opens one from disk.
+
+    The four tables are pandas DataFrames. docs/formats.md lists all their columns, and all the keys
+    of the summary.
+
+    Attributes:
+        path: The run folder.
+        status: "finished", "interrupted", "failed" or "running". A run that was killed still says
+            "running".
+        settings: Every setting that the run had, as in `run.settings.epochs`.
+        summary: The results. `validation_score` is the one to choose settings by, `test_score` the
+            one to report, and `metric` their name. `bytes_total` and `simulated_seconds` are the
+            cost. It is empty until the run has finished.
+        history: A row for each epoch, with the training `loss` and the `validation_score`, which is
+            NaN in an epoch with no validation. `bytes_up`, `bytes_down` and `simulated_seconds`
+            count from the start of the run.
+        steps: A row for each batch of each `client`, with its `epoch`, its `Loss`, and whatever the
+            method logs. `phase` tells training from validation and the test.
+        predictions: A row for each test example, with its `client`, its `target`, and what the kept
+            weights predict.
+        timeline: A row for each stretch of simulated time in which a `client` computes, uploads,
+            waits or downloads: its `activity`, `start` and `end`. It is empty without a `link`.
+        tensors: Lists of the activations, gradients and updates that crossed the cut. It is empty
+            unless the setting `record` asks for some.
+        task: The Task, with the kept weights in its halves `task.client` and `task.server`.
+
+    >>> import fslkit
+    >>> run = fslkit.train(epochs=2)
+    >>> run.summary["metric"], run.history["epoch"].tolist()
+    ('average_precision', [1, 2])
+    >>> run.steps.query("phase == 'train'").groupby("client").size().to_dict()
+    {'jfk': 20, 'laguardia': 20, 'newark': 20}
+    """
 
     path: Path
-    status: str  # running (or killed), interrupted, failed or finished
+    status: str
     settings: Settings
     summary: dict[str, Any]
     history: pd.DataFrame
     steps: pd.DataFrame
     predictions: pd.DataFrame
-    timeline: pd.DataFrame  # empty unless a link was emulated
-    tensors: dict[str, list[Any]] = field(default_factory=dict)  # see the `record` setting
-    task: Any = _OnFirstUse()  # the Task, with the kept weights in its halves and its loss
+    timeline: pd.DataFrame
+    tensors: dict[str, list[Any]] = field(default_factory=dict)
+    task: Any = _OnFirstUse()
 
     def __post_init__(self) -> None:
         self._objects: dict[str, Any] = {}  # what the stored settings only name

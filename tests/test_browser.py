@@ -18,6 +18,7 @@ from _browser import (
     run_all,
     write_lesson,
 )
+from _federation import free_port
 from playwright.sync_api import expect
 
 KIT = [
@@ -72,7 +73,7 @@ def test_widgets_work_and_leave_a_picture_when_reopened(tmp_path):
     expect.set_options(timeout=60_000)
     with jupyter_lab(tmp_path, OMP_NUM_THREADS="1") as address, browser_page() as page:
         _, (slider, files, server) = run_all(page, address, code)
-        advice = page.get_by_text("Run this cell in Jupyter").locator("visible=true")
+        advice = page.get_by_text("run it from the top").locator("visible=true")
         pictures = page.get_by_alt_text("A line.").locator("visible=true")
         assert list(work(slider)) and (advice.count(), pictures.count()) == (0, 1)
 
@@ -96,3 +97,59 @@ def test_widgets_work_and_leave_a_picture_when_reopened(tmp_path):
         assert page.get_by_text("model not found").locator("visible=true").count() == 0
         assert (advice.count(), pictures.count()) == (3, 1)
         screenshot(page, "reopened")
+
+
+def test_a_server_can_be_replaced_and_stopped_and_a_button_works_once(tmp_path):
+    slow = """import time
+from fslkit import lab
+presses = []
+def work(progress):
+    presses.append(1)
+    progress(0.5)
+    time.sleep(1 if len(presses) < 3 else 100)
+    return f"press {len(presses)}"
+lab.on_button(work, alt="A count.", label="Train")"""
+    serve = f"server = lab.serve(port={free_port()}, clients=%d)"
+    code = [nbformat.v4.new_code_cell(source) for source in (slow, serve % 2, "pass")]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), tmp_path / "lesson.ipynb")
+    expect.set_options(timeout=60_000)
+
+    def edit_and_run(place, source):
+        page.evaluate(
+            """([place, source]) => {
+                const notebook = window.jupyterapp.shell.currentWidget.content;
+                notebook.activeCellIndex = place;
+                notebook.activeCell.model.sharedModel.setSource(source);
+                window.jupyterapp.commands.execute("notebook:run-cell");
+            }""",
+            [place, source],
+        )
+
+    with jupyter_lab(tmp_path, OMP_NUM_THREADS="1") as address, browser_page() as page:
+        _, (training, server) = run_all(page, address, code)
+        button = button_of(training)
+        button.evaluate("button => { button.click(); button.click(); }")
+        expect(training).to_contain_text("press 1")
+        page.wait_for_timeout(2000)
+        expect(training).to_contain_text("press 1")
+        button.click()
+        expect(training).to_contain_text("press 2")
+        button.click()
+        expect(button).to_be_disabled()
+        page.evaluate("window.jupyterapp.commands.execute('notebook:interrupt-kernel')")
+        expect(training).to_contain_text("Interrupted")
+
+        edit_and_run(1, serve % 3)
+        expect(server).to_contain_text("still running, with clients=2 in place of 3")
+        screenshot(page, "in-the-way")
+        server.get_by_text("Replace it").click()
+        expect(server).to_contain_text("--shard I/3")
+
+        edit_and_run(2, "print('begun', flush=True)\nprint('It was', server.wait().status)")
+        output = page.locator(".jp-OutputArea").last
+        expect(output).to_contain_text("begun")
+        page.wait_for_timeout(1000)
+        server.get_by_text("Stop the server").click()
+        expect(output).to_contain_text("It was interrupted")
+        expect(server).to_contain_text("Stopped.")

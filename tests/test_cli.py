@@ -138,3 +138,9 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         main(["notebook", "experiment"])
     assert re.search(r"pip install .*\[lab\]", capsys.readouterr().err)
+
+
+def test_the_fields_name_for_a_setting_leads_to_ours(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--learning-rate=0.1"])
+    assert "Unknown option --learning-rate. Did you mean --lr?" in capsys.readouterr().err

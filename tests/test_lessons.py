@@ -121,6 +121,12 @@ def test_both_maps_repeat_its_time_and_what_comes_before(name):
         assert (int(time), set(re.findall(r"\d\d", listed))) == (minutes, before)
 
 
+def test_the_numbers_give_the_order():
+    numbers = [name[:2] for name in LESSONS if name not in PARTS["Projects"]]
+    assert numbers == [f"{number:02}" for number in range(len(numbers))]
+    assert all(stored(name).cells[0].source.startswith(f"# {name[:2]} ·") for name in LESSONS[:-2])
+
+
 @pytest.mark.parametrize("name", PARTS["Projects"])
 def test_marking_restores_all_given_code_of_a_project(name):
     page = without_solutions(stored(name), keep_figures=True)
@@ -167,6 +173,24 @@ def with_mistake(notebook, wrong):
     return [new_code_cell(answer.source.replace(wrong["old"], wrong["new"])), check, answer]
 
 
+SLIPS = {
+    "unused = 1": "ended without a `return`",
+    "return slice(1)": "of type slice",
+    "unused = 1 / 0": "of its cell: unused = 1 / 0",
+}
+
+
+def with_slips(notebook):
+    """For each answer and each slip: the cells to run, as in `with_mistake`, and the report."""
+    cells = code_cells(notebook)
+    for place, answer in enumerate(cells):
+        check = next((cell for cell in cells[place:] if "lab.check(" in cell.source), None)
+        for slip, says in SLIPS.items() if "BEGIN SOLUTION" in answer.source else ():
+            if "-> None" not in answer.source or "/" in slip:
+                source = re.sub(r"### BEGIN SOLUTION(?s:.*?)END SOLUTION", slip, answer.source)
+                yield [new_code_cell(source), check, answer], {"mistake": slip, "says": says}
+
+
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("name", LESSONS)
 def test_a_student_works_through_it(name, tmp_path):
@@ -176,6 +200,8 @@ def test_a_student_works_through_it(name, tmp_path):
     first_answer = next(n for n, cell in enumerate(cells) if "BEGIN SOLUTION" in cell.source)
     visit = [*each_twice(code_cells(without_solutions(notebook))), *cells[first_answer:]]
     visit += [cell for wrong in mistakes for cell in with_mistake(notebook, wrong)]
+    for slipped, mistake in with_slips(notebook):
+        visit, mistakes = [*visit, *slipped], [*mistakes, mistake]
     notebook.cells = [
         new_code_cell(cell.source, metadata={"tags": cell.metadata.get("tags", [])})
         for cell in [*visit, new_code_cell(WORK_THE_PANELS)]

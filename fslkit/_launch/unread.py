@@ -37,6 +37,8 @@ def _beyond_the_task(values: dict[str, object], is_vertical: bool) -> dict[str, 
     for task, model in TASK_SETTINGS.items():
         if task != values["task"]:
             unread |= dict.fromkeys(model.model_fields, f"it belongs to the {task} task")
+    if theirs is not None:
+        unread["cut"] = "your task has made its own cut. Move that, or give a cut for each client"
     if values["task"] in ("images", "text", "table") and not is_vertical:
         del unread["cut"]  # the speech task declares it
     if isinstance(values["cut"], list | dict):

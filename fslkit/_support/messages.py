@@ -3,18 +3,38 @@
 import difflib
 import importlib
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
 from types import ModuleType
+
+# What papers and other libraries call some settings. No rule of spelling would lead to ours.
+_OTHER_NAMES = {
+    "lr": ("learning_rate", "learningrate", "step_size"),
+    "client_lr": ("client_learning_rate",),
+    "server_lr": ("server_learning_rate",),
+    "epochs": ("rounds", "num_rounds", "n_rounds", "global_rounds"),
+    "clients": ("num_clients", "n_clients", "num_users"),
+    "data": ("dataset", "data_dir", "data_path"),
+    "out": ("output", "output_dir", "out_dir"),
+    "method": ("algorithm", "strategy"),
+    "cut": ("cut_layer", "split_layer"),
+    "dp_epsilon": ("epsilon",),
+}
+OUR_NAME = {other: ours for ours, others in _OTHER_NAMES.items() for other in others}
+
+
+def nearest(name: str, known: Collection[str], cutoff: float = 0.5) -> str | None:
+    if OUR_NAME.get(name) in known:
+        return OUR_NAME[name]
+    return next(iter(difflib.get_close_matches(name, sorted(known), n=1, cutoff=cutoff)), None)
 
 
 def unknown(kind: str, name: object, known: Iterable[str], *, listing: bool = True) -> str:
     """Say that `name` is no known `kind`, with the nearest name and the valid ones."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)
     text = f"Unknown {kind} {name!r}."
-    if nearest:
-        text += f" Did you mean {nearest[0]!r}?"
+    if meant := nearest(str(name), names):
+        text += f" Did you mean {meant!r}?"
     if listing:
         text += f" Choose from: {', '.join(names)}."
     return text

@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from fslkit._support.messages import OUR_NAME
 from fslkit.settings import Settings, own, protocols, read_toml
 from fslkit.settings.core import CoreSettings
 from fslkit.settings.plugins import load_plugins
@@ -75,6 +76,10 @@ def with_own_flags(command: Any, words: list[str]) -> Any:
         return command
     load_plugins([path for path in _plugins_in(words) if Path(path).expanduser().is_file()])
     parameters |= {n: _own_flag(p) for n, p in own.declared_by_any().items() if n not in usual}
+    for name in sorted(given - parameters.keys()):
+        if OUR_NAME.get(name) in parameters:  # cyclopts would suggest by spelling alone
+            flags = (f"--{each.replace('_', '-')}" for each in (name, OUR_NAME[name]))
+            raise ValueError("Unknown option {}. Did you mean {}?".format(*flags))
 
     @functools.wraps(command)
     def extended(*arguments: Any, **flags: Any) -> Any:

@@ -31,12 +31,12 @@ def notebook(
 ) -> None:
     """Run a lesson, or any notebook, through papermill.
 
-    Example: `fslkit notebook 02-compression -p quick true`
+    Example: `fslkit notebook compression -p quick true`
 
     Parameters
     ----------
     name
-        A notebook file, or the name or number of a lesson.
+        A notebook file, or a lesson's number or name, such as 2 or compression.
     parameter
         KEY VALUE, for a name in the notebook's parameters cell. Repeat it for more.
     out
@@ -83,7 +83,7 @@ def sweep(
     Parameters
     ----------
     file
-        A sweep file, or the name of a shipped one: published, methods or niid_bench.
+        A sweep file, or the name of a shipped one: methods, niid_bench, published or splitlora.
     out
         The sweep's folder. Default: runs/ and the file's name.
     workers
@@ -185,6 +185,13 @@ def _hand_out(folder: Path, *, solutions: bool, html: bool, overwrite: bool) -> 
     print(f"Wrote {len(files) - len(kept)} files. Start with {first}")
     if kept:
         print(f"Kept what differs: {', '.join(kept)}. To replace that, add --overwrite.")
+    if earlier := course.renumbered(folder):
+        moves = "; ".join(f"{old} is now {new}" for old, new in earlier.items())
+        warnings.warn(
+            f"Some lessons have new numbers: {moves}. Your earlier copies in {folder} are "
+            "untouched. Move them to another folder when you are done with them.",
+            stacklevel=2,
+        )
     if not solutions and (left := course.holding_solutions(folder)):
         remedy = "Add --overwrite" if set(left) <= set(kept) else "Delete them"
         warnings.warn(

@@ -10,7 +10,7 @@ from fslkit._support.files import replacing
 from fslkit._support.hub import model_folder, text_model_folder, whisper_folder
 from fslkit._support.messages import require
 from fslkit.lab.lesson import PARTS
-from fslkit.lab.notebooks import SHIPPED, read_notebook
+from fslkit.lab.notebooks import SHIPPED, read_notebook, title_of
 
 # The course. Whatever else lies in a checkout's notebooks/ is its owner's, and is not handed out.
 NOTEBOOKS = [*(name for names in PARTS.values() for name in names), "experiment"]
@@ -74,11 +74,27 @@ def write_course(folder: Path, files: Mapping[str, bytes], *, overwrite: bool) -
     return kept
 
 
+def renumbered(folder: Path) -> dict[str, str]:
+    """The lessons in a folder that have another number than today's, with their names today."""
+    today = {title_of(name): name for name in NOTEBOOKS}
+    numbered = (path for path in folder.glob("[0-9]*-*") if path.suffix in (".ipynb", ".html"))
+    return {
+        path.name: name + path.suffix
+        for path in sorted(numbered)
+        if (name := today.get(title_of(path.stem), path.stem)) != path.stem
+    }
+
+
 def holding_solutions(folder: Path) -> list[str]:
     """The course's files in a folder that give answers away: notebooks, their backups and pages."""
-    forms = ("{}.ipynb", ".ipynb_checkpoints/{}-checkpoint.ipynb", "{}.html")
-    names = [form.format(name) for form in forms for name in NOTEBOOKS]
-    names += ["docs/marking-guide.html", "searchindex.js"]
+    titles = {title_of(name) for name in NOTEBOOKS}
+    lessons = [
+        path.relative_to(folder).as_posix()
+        for pattern in ("*.ipynb", ".ipynb_checkpoints/*.ipynb", "*.html")
+        for path in sorted(folder.glob(pattern))
+        if title_of(path.stem.removesuffix("-checkpoint")) in titles
+    ]
+    names = [*lessons, "docs/marking-guide.html", "searchindex.js"]
     present = (name for name in names if (folder / name).is_file())
     return [name for name in present if MARKER.encode() in (folder / name).read_bytes()]
 

@@ -1,4 +1,4 @@
-"""The course's order, and what a running lesson uses: its parameters, runs and exercises."""
+"""The course's order, and what a running lesson uses: its parameters and its runs."""
 
 import html
 import itertools
@@ -6,12 +6,12 @@ import os
 import re
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fslkit.lab.notebooks import SHIPPED, defaults, read_notebook
+from fslkit.lab.notebooks import defaults, read_notebook, shipped
+from fslkit.lab.parameter_cells import parameter_cells, refuse_misspelt
 from fslkit.lab.style import COLOURS, notice, publish, use_style
 
 PARTS = {
@@ -23,20 +23,15 @@ PARTS = {
         "04-links",
         "05-methods",
     ),
-    "Doing research": ("11-sweeps", "12-your-own", "13-clients-differ"),
-    "Trust": ("06-privacy", "15-differential-privacy", "16-trusting-the-average", "17-vertical"),
-    "Large models": ("08-whisper-features", "09-split-whisper", "14-language-models"),
-    "Shipping": ("10-provenance", "07-packing"),
+    "Doing research": ("06-sweeps", "07-your-own", "08-clients-differ", "09-personal-models"),
+    "Trust": ("10-privacy", "11-differential-privacy", "12-trusting-the-average", "13-vertical"),
+    "Large models": ("14-whisper-features", "15-split-whisper", "16-language-models"),
+    "Shipping": ("17-provenance", "18-packing"),
     "Projects": ("project", "project-paper"),
 }
 # Set while a lesson is being refreshed, when the stored notebook's defaults may be out of date.
 REFRESHING = "FSLKIT_REFRESHING"
 Item = TypeVar("Item")
-_STATUS_COLOURS = {
-    "passed": COLOURS["green"],
-    "unsolved": COLOURS["grey"],
-    "failed": COLOURS["red"],
-}
 
 
 @dataclass
@@ -51,15 +46,16 @@ _current = _Lesson()
 def begin(name: str, values: Mapping[str, Any]) -> None:
     """Start a lesson: set the style, and say so if `values` change any of its parameters.
 
-    The defaults are those of `notebooks/NAME.ipynb`. A lesson that is not there yet has none.
+    The parameters are those of the shipped lesson of that name, whatever its number. Any other name
+    in the parameters cell is an error. A lesson that is not shipped has none, and is not checked.
 
     >>> begin("00-start-here", {"quick": True})
     You changed quick to True (from False). The text describes the defaults...
     """
     use_style()
-    stored = SHIPPED / f"{name}.ipynb"
-    is_known = stored.exists() and not os.environ.get(REFRESHING)
-    written = defaults(read_notebook(stored)) if is_known else {}
+    stored = None if os.environ.get(REFRESHING) else shipped(name)
+    if written := defaults(read_notebook(stored)) if stored else {}:
+        refuse_misspelt(parameter_cells(written), written, "parameter")
     _current.name = name
     _current.changed = [
         f"{key} to {values[key]!r} (from {default!r})"
@@ -84,17 +80,23 @@ def as_written() -> bool:
     return not _current.changed
 
 
-def run_folder(purpose: str) -> str:
+def run_folder(purpose: str, *, latest: bool = False) -> str:
     """A path under `runs/` that nothing has used, named by the lesson and the purpose.
+
+    With `latest`, it is the last such path that was used, if any, for work that should go on.
 
     >>> begin("00-start-here", {})
     >>> Path(run_folder("Rho = 8")).parts
     ('runs', '00-start-here', 'rho-8')
     """
     stem = re.sub(r"[^\w.]+", "-", purpose.lower())[:80].strip("-.") or "run"
+    folder = Path("runs", _current.name)
+    numbered = re.compile(rf"{re.escape(stem)}(-\d+)?")
+    used = [found for path in folder.glob(f"{stem}*") if (found := numbered.fullmatch(path.name))]
+    if latest and used:
+        return str(folder / max(used, key=lambda found: (folder / found[0]).stat().st_mtime)[0])
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    paths = (Path("runs", _current.name, name) for name in names)
-    return str(next(path for path in paths if not path.exists()))
+    return str(next(folder / name for name in names if not (folder / name).exists()))
 
 
 def progress(items: Collection[Item], label: str) -> Iterator[Item]:
@@ -118,34 +120,3 @@ def progress(items: Collection[Item], label: str) -> Iterator[Item]:
     for done, item in enumerate(items, start=1):
         yield item
         draw(done)
-
-
-def _report(status: str, text: str) -> None:
-    publish(notice(text, _STATUS_COLOURS[status]), {"fslkit": {"exercise": status}})
-
-
-@contextmanager
-def check(name: str, *, hint: str, points: float = 1) -> Iterator[None]:
-    """Run the asserts in a `with` block, and say whether the answer is right or give the hint.
-
-    `points` is what the exercise is worth. Under nbgrader a failure is raised, so that it counts.
-
-    >>> with check("The size", hint="A float32 takes four bytes."):
-    ...     assert 64 * 4 == 256
-    ✓ The size is right.
-    """
-    try:
-        yield
-    except Exception as error:
-        if os.environ.get("NBGRADER_EXECUTION"):
-            raise
-        if isinstance(error, NotImplementedError):
-            _report("unsolved", f"{name} is not solved yet.\nHint: {hint}")
-        else:
-            kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
-            _report("failed", f"{name} is not right yet. {kind}{error}\nHint: {hint}")
-    else:
-        _report(
-            "passed",
-            f"✓ {name} is right." + (f" {points:g} points." if points not in (0, 1) else ""),
-        )

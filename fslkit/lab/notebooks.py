@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -41,16 +42,25 @@ def import_the_runner() -> None:
         require(module, "lab")
 
 
+def title_of(name: str) -> str:
+    """A lesson's name without its number, which changes when the course is put in a new order."""
+    return re.sub(r"^\d+-", "", name)
+
+
+def shipped(name: str) -> Path | None:
+    paths = sorted(SHIPPED.glob("*.ipynb"), key=lambda path: path.stem != name)
+    return next((path for path in paths if title_of(path.stem) == title_of(name)), None)
+
+
 def find_notebook(name: str) -> Path:
-    """A file, or a shipped notebook by its name, its number, or its name without the number."""
+    """A file, or a shipped notebook: by its number alone, or by its name with any number."""
     if Path(name).is_file():
         return Path(name)
-    shipped = {path.stem: path for path in SHIPPED.glob("*.ipynb")}
-    for stem, path in sorted(shipped.items()):  # so that "project" comes before "project-paper"
-        number, _, title = stem.partition("-")
-        if name.removesuffix(".ipynb").zfill(2) in (stem, number, title):
-            return path
-    raise ValueError(unknown("notebook", name, shipped))
+    stem = name.removesuffix(".ipynb")
+    numbered = sorted(SHIPPED.glob(f"{stem:0>2}-*.ipynb")) if stem.isdigit() else []
+    if path := numbered[0] if numbered else shipped(stem):
+        return path
+    raise ValueError(unknown("notebook", name, (path.stem for path in SHIPPED.glob("*.ipynb"))))
 
 
 def read_notebook(path: Path) -> Any:

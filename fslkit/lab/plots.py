@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from fslkit._support.messages import require
-from fslkit.lab.style import COLOURS, ROLES, STYLE, figure_output, publish
+from fslkit.lab.style import COLOURS, PLAIN, ROLES, figure_output, publish
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,7 +91,7 @@ def plot_run(run: Any) -> Figure:
     >>> import fslkit
     >>> plot_run(fslkit.train(epochs=1)).savefig("run.png")
     """
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(PLAIN):
         figure = Figure(figsize=(9, 6))
         (loss, score), (traffic, skill) = figure.subplots(2, 2)
         _curves(loss, score, run.history, run.summary.get("untrained_validation_score"))
@@ -130,7 +130,7 @@ class LiveLoss:
 
     def _draw(self) -> None:
         require("IPython", "lab").get_ipython().events.unregister("post_execute", self._draw)
-        with matplotlib.rc_context(STYLE):
+        with matplotlib.rc_context(PLAIN):
             figure = Figure(figsize=(7.5, 2.8))
             loss, score = figure.subplots(1, 2)
             _curves(loss, score, self._undrawn)
@@ -166,7 +166,7 @@ def plot_partition(counts: pd.DataFrame, axes: Any = None) -> Figure:
 
     >>> plot_partition(class_counts(task="images", partition="dirichlet")).savefig("who.png")
     """
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(PLAIN):
         is_alone, axes = axes is None, axes or Figure(figsize=(7.5, 4)).subplots()
         image = axes.imshow(counts, cmap="Blues", vmin=0, aspect="auto", interpolation="nearest")
         for axis, names in ((axes.yaxis, counts.index), (axes.xaxis, counts.columns)):
@@ -207,7 +207,7 @@ def plot_curves(runs: Mapping[str, Any], target: float | None = None) -> Figure:
         "bytes": "bytes, both directions",
         "simulated_seconds": "simulated seconds",
     }
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(PLAIN):
         figure = Figure(figsize=(9.5, 3.4))
         panels = figure.subplots(1, 3, sharey=True)
         for number, group in enumerate(groups.values()):
@@ -219,9 +219,7 @@ def plot_curves(runs: Mapping[str, Any], target: float | None = None) -> Figure:
                 [line] = axes.plot(means[column], scores.mean(), style, color=f"C{number}")
                 band = means[column], scores.min(), scores.max()
                 axes.fill_between(*band, color=line.get_color(), alpha=0.15, linewidth=0)
-        legend = figure.legend(list(panels[0].lines), list(groups), loc="outside right center")
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+        figure.legend(list(panels[0].lines), list(groups), loc="outside right center")
         for axes, label in zip(panels, across.values(), strict=True):
             axes.set_xlabel(label)
             if target is not None:
@@ -244,7 +242,7 @@ def plot_cuts(table: pd.DataFrame) -> Figure:
     >>> plot_cuts(fslkit.cuts(task="images", link="lte")).savefig("cuts.png")
     """
     cuts = table.drop("fedavg")
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(PLAIN):
         figure = Figure(figsize=(7.5, 5))
         panels = figure.subplots(2, 2, sharex=True)
         for axes, (column, (title, unit)) in zip(panels.flat, CUT_PANELS.items(), strict=True):

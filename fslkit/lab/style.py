@@ -52,6 +52,8 @@ STYLE: dict[Any, Any] = {
     "lines.linewidth": 1.8,
     "pdf.fonttype": 42,  # journals refuse matplotlib's default Type 3 fonts
 }
+# For figures with users' own names in them, in which a dollar sign is no formula.
+PLAIN: dict[Any, Any] = STYLE | {"text.parse_math": False}
 
 
 def use_style() -> None:

@@ -3,8 +3,10 @@
 import html
 import inspect
 import tempfile
+import time
 import uuid
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from fslkit._support.messages import require, unknown
 from fslkit.lab.style import figure_output, publish
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
-RUN_THE_CELL = "Run this cell in Jupyter to use its controls."
+RUN_THE_CELL = "To use the controls, open this notebook in Jupyter and run it from the top."
 _HIDE_STILL = "<style>.%s {display: none}</style>"
 _HIDE_DEAD = """<style>.jp-OutputArea-child:has(+ * .fslkit-still)
 .jp-OutputArea-output.jupyter-widgets:not(:has(.fslkit-panel)) {display: none}</style>"""
@@ -37,7 +39,8 @@ class Files:
 
     It suits `explore` and `on_button`. The view gets a list of paths, at first empty.
     `accept` lists the endings to offer, as in ".csv,.txt". A folder's path gives its files with
-    those endings. Uploads keep their names, in a folder that lasts as long as the kernel.
+    those endings, or with `folders` the folder itself. Uploads keep their names, in a folder that
+    lasts as long as the kernel.
 
     >>> Path("garden.csv").touch()
     >>> files = Files(accept=".csv")
@@ -46,8 +49,9 @@ class Files:
     ['garden.csv']
     """
 
-    def __init__(self, accept: str = "") -> None:
+    def __init__(self, accept: str = "", *, folders: bool = False) -> None:
         widgets = require("ipywidgets", "lab")
+        self._takes_folders = folders
         self._endings = tuple(ending.strip().lower() for ending in accept.split(","))
         self._store = tempfile.TemporaryDirectory(prefix="fslkit-uploads-")
         self._arriving = Path(self._store.name)
@@ -68,7 +72,7 @@ class Files:
         path = Path(typed).expanduser()
         if not path.exists():
             raise FileNotFoundError(f"There is no {path}. A relative path starts at {Path.cwd()}.")
-        if not path.is_dir():
+        if self._takes_folders or not path.is_dir():
             return [path]
         files = [file for file in sorted(path.glob("[!.]*")) if file.is_file()]
         if not (found := [file for file in files if file.name.lower().endswith(self._endings)]):
@@ -126,7 +130,7 @@ class Panel:
         self.controls = {name: self._control(name, choice) for name, choice in controls.items()}
         self.result = self.widgets.HTML().add_class("fslkit-result")
         self.button: Any = None
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         PANELS.append(self)
 
     def _control(self, name: str, choice: Any) -> Any:
@@ -165,9 +169,11 @@ class Panel:
         self.error = None
         try:
             self.draw(**extra)
-        except Exception as error:
-            self.error = error
-            text = html.escape(f"{type(error).__name__}: {error}")
+        except (Exception, KeyboardInterrupt) as error:
+            self.error, text = error, f"{type(error).__name__}: {error}"
+            if isinstance(error, KeyboardInterrupt):
+                text = "Interrupted, so there is no result."
+            text = html.escape(text)
             self.result.value = f'<p class="fslkit-error" role="alert"><b>{text}</b></p>'
 
     def show(self, data: dict[str, Any], metadata: dict[str, Any], *extra: Any) -> None:
@@ -214,6 +220,14 @@ def explore(view: Callable[..., Any], /, *, alt: str, **controls: Any) -> None:
     panel.show(*panel.draw())
 
 
+def _clicked_at() -> float | None:
+    """When the browser sent the message that is being handled, by the browser's own clock."""
+    kernel = getattr(require("IPython", "lab").get_ipython(), "kernel", None)
+    header = kernel.get_parent().get("header", {}) if kernel else {}
+    sent = header.get("date") if header.get("msg_type") == "comm_msg" else None
+    return sent.timestamp() if isinstance(sent, datetime) else None
+
+
 def on_button(
     work: Callable[..., Any], /, *, alt: str, label: str = "Run", **controls: Any
 ) -> None:
@@ -227,13 +241,20 @@ def on_button(
     panel = Panel(work, alt, controls)
     bar = panel.widgets.FloatProgress(min=0, max=1)
     panel.button = panel.widgets.Button(description=label, button_style="primary")
+    busy_until = 0.0
 
     def press(button: Any) -> None:
+        # A second click can be on its way before the button turns grey. It waits in the kernel.
+        nonlocal busy_until
+        clicked, started = _clicked_at(), time.monotonic()
+        if button.disabled or (clicked and clicked < busy_until):
+            return
         button.disabled, bar.value = True, 0
         try:
             panel.redraw(progress=lambda fraction: setattr(bar, "value", fraction))
             bar.value = 0 if panel.error else 1
         finally:
+            busy_until = (clicked or 0) + time.monotonic() - started
             button.disabled = False
 
     panel.button.on_click(press)

@@ -175,6 +175,17 @@ def start_settings(
     return _resolved(given, dict.fromkeys(given, "") | sources, usual), hashes
 
 
+def setting_names(config: Config, explicit: dict[str, Any]) -> set[str]:
+    """The names that such a run would take. Its plugins are run, since they may declare some."""
+    given, sources = _gathered(config, explicit)
+    load_plugins(_plugins(given, sources))
+    return _names(given)
+
+
+def _names(given: dict[str, Any]) -> set[str]:
+    return {*Settings.model_fields, *own.declared_by(given), *own.declared_by_any()}
+
+
 def restored_settings(stored: dict[str, Any]) -> Settings:
     """From what `to_dict` gave. Settings of a user's own code are checked when that is built."""
     stored = _without_retired(stored)
@@ -208,7 +219,7 @@ def _plugins(given: dict[str, Any], sources: dict[str, str]) -> list[str]:
 def _resolved(
     given: dict[str, Any], sources: dict[str, str], usual: Mapping[str, Any] | None = None
 ) -> Settings:
-    anyones = {*Settings.model_fields, *own.declared_by(given), *own.declared_by_any()}
+    anyones = _names(given)
     for name in sources.keys() - anyones:
         raise ValueError(sources[name] + unknown("setting", name, anyones, listing=False))
     if (preset := given.get("preset")) == "none":

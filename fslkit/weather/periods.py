@@ -122,7 +122,8 @@ def _refusal(
         advice = "Leave it out, or choose a validation_from and a test_from that all stations span."
     for shared in dict.fromkeys(candidates):
         if all(_split(frame, shared, {}, settings).is_whole() for frame in stations.values()):
-            advice = f"Set {' and '.join(map('='.join, shared.as_settings().items()))}."
+            keywords = (f'{setting}="{date}"' for setting, date in shared.as_settings().items())
+            advice = f"Set {', '.join(keywords)}."
             break
     return ValueError(
         f"Station {name!r} has no window {lack}. A window needs "

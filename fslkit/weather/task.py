@@ -18,6 +18,7 @@ from fslkit.split.model.examples import Selection
 from fslkit.weather import windows
 from fslkit.weather.forecast import forecast, pooled, stored_normalisers
 from fslkit.weather.model import MAX_LOG_AMOUNT, build_halves, loss_parts, read_outputs
+from fslkit.weather.other_data import with_task_advice
 from fslkit.weather.periods import OWN, Split, check_outlines, outlines, split_stations
 from fslkit.weather.settings import READING
 from fslkit.weather.stations import READINGS, data_credit, load_stations, stations_in
@@ -211,7 +212,10 @@ def rain_task(settings: Settings) -> RainTask:
     task = RainTask(settings)
     if settings.data is None:
         return task
-    stations = load_stations(settings.data, **_reading(settings))
+    try:
+        stations = load_stations(settings.data, **_reading(settings))
+    except ValueError as error:
+        raise with_task_advice(error, settings.data) from None
     _refuse_files_by_use(list(stations), settings)
     splits, decided = split_stations(stations, settings)
     if (settings.units or settings.timezone) and not settings.resume:

@@ -106,6 +106,7 @@ def test_a_users_log_has_no_rain(train, toy):
     ("settings", "message"),
     [
         ({"widht": 3}, "Unknown setting 'widht'. Did you mean 'width'"),
+        ({"learning_rate": 0.1}, "'learning_rate'. Did you mean 'lr'"),
         ({"width": "wide"}, "Setting width='wide': should be a valid integer"),
         ({"method": "scald"}, "Did you mean 'scaled'"),
         ({"method": "scaled", "scale": float("nan")}, "Setting scale=nan"),
@@ -123,7 +124,7 @@ def test_mistakes(settings, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"cut": 3}, "cut has no effect: it belongs to the speech task"),
+        ({"cut": 3}, "cut has no effect: your task has made its own cut"),
         ({"data": "days.csv"}, "data has no effect"),
         ({"plugins": ["mine.py"], "scale": 2}, "scale has no effect"),
         ({"method": "local", "averaging": "median"}, "averaging has no effect"),

@@ -1,6 +1,7 @@
 """Serving and watching from a notebook."""
 
 import os
+import subprocess
 import time
 
 import pytest
@@ -77,3 +78,34 @@ def test_watch_says_what_is_not_a_served_run(seen, tmp_path):
 def test_a_mistake_in_the_settings_is_raised_in_the_cell(tmp_path):
     with pytest.raises(ValueError, match="how many clients"):
         lab.serve(port=0, out=tmp_path / "run")
+
+
+def test_with_no_out_resume_goes_on_with_the_latest_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = (lab.serve(**TINY, port=0, clients=1).stop() for _ in range(2))
+    assert first.path != second.path
+    server = lab.serve(**TINY, port=0, clients=1, resume=True)
+    join(server.line.split()[-1], stations("a")).result(PATIENCE)
+    run = server.wait(PATIENCE)
+    assert (run.path, run.status) == (second.path, "finished")
+
+
+def test_a_script_is_told_which_server_is_in_the_way(tmp_path):
+    settings = TINY | {"port": free_port(), "clients": 2, "out": tmp_path / "run"}
+    server = lab.serve(**settings)
+    try:
+        with pytest.raises(RuntimeError, match="still running, with clients=2 in place of 3"):
+            lab.serve(**settings | {"clients": 3})
+    finally:
+        server.stop()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a login shell")
+def test_the_line_works_in_a_shell_without_the_environment(tmp_path):
+    server = lab.serve(**TINY, port=0, clients=1, out=tmp_path / "run")
+    try:
+        shell = ["/bin/sh", "-c", f"{server.line} --shard 1/3"]
+        subprocess.run(shell, env=os.environ | {"PATH": "/bin"}, timeout=120, check=True)
+        assert server.wait(PATIENCE).status == "finished"
+    finally:
+        server.stop()

@@ -24,7 +24,7 @@ def checkout(tmp_path, monkeypatch):
     (folder / "sweeps").mkdir(parents=True)
     claims = new_code_cell("if lab.as_written():\n    assert f()", metadata={"tags": ["claims"]})
     cells = [new_markdown_cell("# Sweeps"), new_code_cell(SOLVED), claims]
-    nbformat.write(new_notebook(cells=cells), folder / "11-sweeps.ipynb")
+    nbformat.write(new_notebook(cells=cells), folder / "06-sweeps.ipynb")
     (folder / "sweeps" / "published.toml").write_text("seeds = 3")
     monkeypatch.setattr(course, "SHIPPED", folder)
     monkeypatch.setattr(site, "reference_pages", lambda notebooks: {})  # these two are slow
@@ -62,15 +62,26 @@ def test_students_get_the_lessons_and_the_sweeps(tmp_path, capsys):
 
 
 def test_handing_out_again_keeps_a_students_work(checkout, capsys):
-    lesson = Path("class", "11-sweeps.ipynb")
+    lesson = Path("class", "06-sweeps.ipynb")
     main(["lessons", "class"])
     assert "as_written" not in lesson.read_text("utf-8")
     lesson.write_text("my answers")
     main(["lessons", "class"])
     assert lesson.read_text() == "my answers"
-    assert "Kept what differs: 11-sweeps.ipynb." in capsys.readouterr().out
+    assert "Kept what differs: 06-sweeps.ipynb." in capsys.readouterr().out
     main(["lessons", "class", "--solutions", "--overwrite"])
     assert "return 42" in lesson.read_text("utf-8") and "as_written" in lesson.read_text("utf-8")
+
+
+def test_a_copy_with_an_earlier_number_is_kept_and_named(checkout, capsys):
+    earlier = Path("class", "11-sweeps.ipynb")
+    earlier.parent.mkdir()
+    earlier.write_text(f"my answers, and {SOLVED}")
+    main(["lessons", "class", "--overwrite"])
+    assert earlier.read_text().startswith("my answers") and Path("class/06-sweeps.ipynb").exists()
+    said = capsys.readouterr().err
+    assert "11-sweeps.ipynb is now 06-sweeps.ipynb" in said
+    assert "still hold solutions: 11-sweeps.ipynb. Delete them" in said
 
 
 def test_a_teachers_own_files_are_not_handed_out(checkout):
@@ -79,20 +90,20 @@ def test_a_teachers_own_files_are_not_handed_out(checkout):
     (checkout / "empty.ipynb").touch()
     (checkout / "sweeps" / "exam.toml").touch()
     main(["lessons", "class"])
-    assert set(texts("class")) == {"11-sweeps.ipynb", "sweeps/published.toml"}
+    assert set(texts("class")) == {"06-sweeps.ipynb", "sweeps/published.toml"}
     pages = site.sources(solutions=True, commands="")
-    assert [name for name in pages if name.endswith(".ipynb")] == ["11-sweeps.ipynb"]
+    assert [name for name in pages if name.endswith(".ipynb")] == ["06-sweeps.ipynb"]
 
 
 def test_solutions_that_stay_in_the_folder_are_named(checkout, capsys):
     main(["lessons", "class", "--solutions"])
     assert capsys.readouterr().err == ""
     main(["lessons", "class"])
-    assert "still hold solutions: 11-sweeps.ipynb. Add --overwrite" in capsys.readouterr().err
+    assert "still hold solutions: 06-sweeps.ipynb. Add --overwrite" in capsys.readouterr().err
 
-    backup = Path("class", ".ipynb_checkpoints", "11-sweeps-checkpoint.ipynb")  # Jupyter's doing
+    backup = Path("class", ".ipynb_checkpoints", "06-sweeps-checkpoint.ipynb")  # Jupyter's doing
     backup.parent.mkdir()
-    shutil.copy("class/11-sweeps.ipynb", backup)
+    shutil.copy("class/06-sweeps.ipynb", backup)
     main(["lessons", "class", "--overwrite"])
     assert f"solutions: .ipynb_checkpoints/{backup.name}. Delete them" in capsys.readouterr().err
 
@@ -102,16 +113,16 @@ def test_a_site_for_students_replaces_one_with_solutions(checkout, monkeypatch, 
         """In place of Sphinx, which test_site.py runs: a page for each source, and an index."""
         sources = {name: text for name, text in files.items() if name.endswith((".md", ".ipynb"))}
         pages = {f"{name.rpartition('.')[0]}.html": text for name, text in sources.items()}
-        return pages | {"searchindex.js": pages["11-sweeps.html"].replace(b"SOLUTION", b"")}
+        return pages | {"searchindex.js": pages["06-sweeps.html"].replace(b"SOLUTION", b"")}
 
     monkeypatch.setattr(site, "build", build)
     main(["lessons", "site", "--html", "--solutions"])
     solved = texts("site")
-    assert "return 42" in solved["11-sweeps.html"] and "as_written" not in solved["11-sweeps.html"]
+    assert "return 42" in solved["06-sweeps.html"] and "as_written" not in solved["06-sweeps.html"]
     assert "leaves it out" not in solved["docs/marking-guide.html"]
 
     main(["lessons", "site", "--html"])
-    names = "11-sweeps.html, docs/marking-guide.html, searchindex.js"
+    names = "06-sweeps.html, docs/marking-guide.html, searchindex.js"
     assert f"still hold solutions: {names}. Add --overwrite" in capsys.readouterr().err
 
     main(["lessons", "site", "--html", "--overwrite"])

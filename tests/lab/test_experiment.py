@@ -1,8 +1,9 @@
-"""experiment.ipynb refuses a misspelt parameter however it arrives, and shows what was assumed."""
+"""A misspelt parameter is refused however it arrives, and experiment.ipynb reports its notes."""
 
 import sys
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,9 +11,10 @@ from IPython.core.interactiveshell import InteractiveShell
 from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
-from fslkit.lab.notebooks import SHIPPED
+from fslkit.lab.notebooks import SHIPPED, read_notebook
 
 TINY = {"epochs": 1, "local_steps": 1, "hidden_size": 8, "validation_windows": 64, "threads": 1}
+TYPED = "\n".join(f"{name} = {value}" for name, value in TINY.items())
 PLUGIN = """
 import fslkit
 from fslkit.split.methods import SplitFed
@@ -69,17 +71,20 @@ def test_a_misspelt_parameter_is_named_with_the_nearest_setting(shell, typed, in
     assert not Path("runs").exists()
 
 
-def test_so_is_one_in_a_cell_of_its_own_and_when_a_cell_is_run_again(shell):
-    parameters, gather, train, *_ = cells()
-    with pytest.raises(ValueError, match="'codex'. Did you mean 'codec'"):
-        run(shell, [parameters, "codex = 'int8'", "%xmode Plain", gather, gather, train])
+def test_so_is_one_in_a_cell_of_its_own_until_it_is_corrected(shell):
+    parameters, train, *_ = cells()
+    for typed in ([parameters, "codex = 'int8'", "%xmode Plain"], [], ["seed = 3"]):
+        with pytest.raises(ValueError, match="'codex'. Did you mean 'codec'"):
+            run(shell, [*typed, train])
+    assert run(shell, [TYPED, "codec = 'int8'", train])["run"].settings.codec == "int8"
 
 
-def test_an_earlier_experiment_in_the_kernel_leaves_nothing_behind(shell):
-    run(shell, cells("epoch = 1", codex="int8", rho=2), until="fslkit.train")
-    given = run(shell, cells("_half = 2\nepochs = 2 * _half"), until="fslkit.train")["given"]
-    assert {name: value for name, value in given.items() if value is not None} == {"epochs": 4}
-    assert not {"epoch", "codex"} & set(given)
+def test_the_training_cell_takes_what_the_parameters_cell_says_now(shell):
+    with pytest.raises(ValueError, match="'learning_rate'. Did you mean 'lr'"):
+        run(shell, cells(f"{TYPED}\nlearning_rate = 0.5\nrho = 2"))
+    for rate in (0.5, 0.25):
+        settings = run(shell, cells(f"{TYPED}\n_rate = {rate}\nlr = _rate")[:2])["run"].settings
+        assert (settings.lr, settings.rho) == (rate, 1)
 
 
 def test_a_plugins_setting_passes_and_a_stations_assumptions_are_shown(shell, capsys):
@@ -97,3 +102,23 @@ def test_a_plugins_setting_passes_and_a_stations_assumptions_are_shown(shell, ca
     shown = capsys.readouterr().out
     for assumption in ("in °C (assumed)", "roof: The times have no zone", "day, month, year"):
         assert assumption in shown
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (["quick = True\nepoch = 3"], "'epoch'. Did you mean 'epochs'"),
+        (["quik = True"], "'quik'. Did you mean 'quick'"),
+        (["quick = False\nepochs = 8", "# Parameters\nmargn = 0.1"], "Did you mean 'margin'"),
+    ],
+)
+def test_a_lesson_refuses_a_misspelt_parameter_too(shell, typed, meant):
+    stored = read_notebook(SHIPPED / "06-sweeps.ipynb").cells[1].source
+    begin = (
+        "from fslkit import lab\nlab.begin('11-sweeps', globals())"  # a copy with its old number
+    )
+    with matplotlib.rc_context():
+        with pytest.raises(ValueError, match=f"Unknown parameter.*{meant}"):
+            run(shell, [stored, *typed, begin])
+        names = run(shell, [f"{stored}\n_mine = 1\nepochs = 3", begin, "TARGET = 0.8", begin])
+    assert not names["lab"].as_written()

@@ -1,18 +1,25 @@
 import html
+import os
+import re
 import runpy
+import sys
+import time
 from pathlib import Path
 
 import ipywidgets
 import matplotlib
 import pandas as pd
 import pytest
+import torch
 from IPython import get_ipython
 from IPython.display import display
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
+import fslkit
 from fslkit import lab
 from fslkit.lab.widgets import PANELS, WIDGET
+from fslkit.split import Task
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +49,7 @@ def test_alt_text_is_required_and_stays_text(shown):
 def test_a_widget_starts_at_the_default_and_leaves_a_static_figure(shown):
     lab.explore(line, alt="A line.", slope=(1, 8))
     widget, picture, advice = (output.data for output in shown())
-    assert WIDGET in widget and "image/png" in picture and "Run this cell" in advice["text/plain"]
+    assert WIDGET in widget and "image/png" in picture and "from the top" in advice["text/plain"]
     (panel,) = PANELS
     before = panel.result.value
     assert panel.controls["slope"].value == 2
@@ -85,6 +92,27 @@ def test_slow_work_waits_for_its_button(shown):
     PANELS[0].button.click()
     assert calls == ["<b>"] and not PANELS[0].button.disabled
     assert PANELS[0].result.value.count("&lt;b&gt;") == 2
+
+
+def test_a_click_during_the_work_is_ignored_and_an_interrupt_is_shown(shown, monkeypatch):
+    calls = []
+
+    def work(progress):
+        calls.append(time.sleep(0.2))
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return "trained"
+
+    lab.on_button(work, alt="Text.")
+    (panel,) = PANELS
+    for sent, count, says in [
+        (100.0, 1, "trained"),
+        (100.1, 1, "trained"),
+        (900.0, 2, "Interrupted"),
+    ]:
+        monkeypatch.setattr("fslkit.lab.widgets._clicked_at", lambda sent=sent: sent)
+        panel.button.click()
+        assert len(calls) == count and says in panel.result.value and not panel.button.disabled
 
 
 def upload(control, name, content):
@@ -155,6 +183,11 @@ def test_a_run_folder_is_new_and_stays_under_runs(purpose, name, tmp_path, monke
     first.mkdir(parents=True)
     assert first == Path("runs", "02-compression", name)
     assert lab.run_folder(purpose) == f"{first}-2"
+    os.utime(first, (0, 0))
+    assert lab.run_folder(purpose, latest=True) == str(first)
+    Path(f"{first}-2").mkdir()
+    Path(f"{first}-other").mkdir()
+    assert lab.run_folder(purpose, latest=True) == f"{first}-2"
 
 
 def test_a_diagram_colours_a_group_by_its_role_wherever_it_stands():
@@ -189,6 +222,48 @@ def test_a_check_reports_and_goes_on(shown, error, status, words):
     (output,) = shown()
     assert output.metadata["fslkit"]["exercise"] == status
     assert words in output.data["text/plain"] and "<3>" not in output.data["text/html"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        ("def f(x):\n    y = 2 * x", "f ended without a `return`.*line 2 of its cell: y = 2 . x"),
+        ("def f(x) -> int:\n    if x > 9:\n        return x", "f ended without a `return`"),
+        ("def f(x) -> int:\n    return str(2 * x)", "'4', of type str, but .* int.*return str"),
+        (
+            "def f(x):\n    return [2 * x]",
+            r"\[4\], of type list, and the check then raised TypeError",
+        ),
+        ("def f(x):\n    y = x\n    return z", "It raised NameError.*In f, line 3 .*: return z$"),
+        ("def f(x):\n    assert x < 0\n    return x", "It raised AssertionError.*assert x < 0$"),
+        ("import torch\ndef f(x):\n    torch.nn.Module()(x)", "raised NotImplementedError.*line 3"),
+        ("import numpy\ndef f(x) -> int:\n    return numpy.float32(x)", "Not doubled.\nHint"),
+    ],
+)
+def test_a_check_says_what_kind_of_slip_it_met_and_where(shown, answer, words):
+    check = """with lab.check("Exercise 1", hint="Think."):
+    prepare()
+    found = f(2)
+    assert found is not None and found != "4" and found - 4 == 0, "Not doubled."
+    """
+    for cell in ("from fslkit import lab\ndef prepare():\n    pass", answer, check):
+        get_ipython().run_cell(cell, store_history=True).raise_error()
+    (output,) = shown()
+    text = output.data["text/plain"]
+    assert output.metadata["fslkit"]["exercise"] == "failed" and re.search(words, text, re.DOTALL)
+    assert ("Hint" in text) == ("Hint" in words) and sys.getprofile() is None
+
+
+def test_a_dollar_in_a_name_is_no_formula(tmp_path):
+    rows = torch.utils.data.TensorDataset(torch.randn(60, 2), torch.randn(60, 1))
+    loss, name = torch.nn.functional.mse_loss, r"cost in $\x^$"
+    task = Task(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1), {name: rows}, loss, {name: loss})
+    run = fslkit.train(task=task, epochs=1, out=tmp_path / "run")
+    run.summary["validation_baselines"] = {name: 1.0}
+    curves = lab.plot_curves({name: run})
+    for figure in (curves, lab.plot_run(run)):
+        figure.draw_without_rendering()
+    assert curves.axes[0].get_ylabel() == f"validation {name}"
 
 
 def test_a_check_raises_under_nbgrader(shown, monkeypatch):

@@ -129,9 +129,9 @@ def test_any_text_is_a_value_or_a_message(text, default):
         assert str(error).startswith("name must be")
 
 
-@pytest.mark.parametrize("name", ["11", "sweeps", "11-sweeps", "11-sweeps.ipynb"])
+@pytest.mark.parametrize("name", ["6", "06", "sweeps", "06-sweeps.ipynb", "11-sweeps"])
 def test_a_lesson_has_several_names(name):
-    assert find_notebook(name) == SHIPPED / "11-sweeps.ipynb"
+    assert find_notebook(name) == SHIPPED / "06-sweeps.ipynb"
 
 
 def test_the_experiment_takes_every_setting():
@@ -145,7 +145,7 @@ def test_a_stamp_notices_an_edit_to_code_or_output():
         lambda cell: cell.update(source=cell.source + " "),
         lambda cell: cell.outputs.append(nbformat.v4.new_output("stream", text="42")),
     ):
-        lesson = read_notebook(SHIPPED / "11-sweeps.ipynb")
+        lesson = read_notebook(SHIPPED / "06-sweeps.ipynb")
         cell = REFRESH["code_cells"](lesson)[3]
         edit(cell)
         assert REFRESH["first_stale_cell"](lesson) is cell

@@ -270,9 +270,9 @@ def test_workers_that_cannot_be_had_are_refused(options):
 
 @pytest.fixture
 def lesson():
-    """Lesson 11's functions, and a table with more settings and seeds than there are markers."""
+    """Lesson 06's functions, and a table with more settings and seeds than there are markers."""
     names = {"np": np, "stats": stats, "itertools": itertools, "plt": plt, "GREY": "grey"}
-    for cell in read_notebook(SHIPPED / "11-sweeps.ipynb").cells:
+    for cell in read_notebook(SHIPPED / "06-sweeps.ipynb").cells:
         if cell.source.startswith(("def every_run", "def interval", "def escaped")):
             body = [n for n in ast.parse(cell.source).body if isinstance(n, ast.FunctionDef)]
             exec(compile(ast.Module(body, []), "lesson", "exec"), names)

@@ -32,6 +32,7 @@ mathjax3_config = {
 }
 
 default_role = "literal"  # docstrings mark code as Markdown does
+napoleon_use_ivar = True  # attributes as one list, and not as entries of their own
 add_module_names = False
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True  # as written, so that none is a path on this machine
@@ -56,6 +57,5 @@ def _tidy(app: Any, kind: str, name: str, value: Any, options: Any, lines: list[
 
 
 def setup(app: Any) -> None:
-    for language in ("csv", "mermaid"):
-        app.add_lexer(language, TextLexer)
+    app.add_lexer("csv", TextLexer)
     app.connect("autodoc-process-docstring", _tidy, priority=400)  # before napoleon reads them

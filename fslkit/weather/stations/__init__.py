@@ -126,7 +126,7 @@ def _list_files(data: Any) -> list[Path]:
         return [path]
     files = sorted(f for f in path.iterdir() if f.is_file() and is_table(f, EXPORTS))
     if not files:
-        raise ValueError(f"{data} holds no CSV, TSV, Parquet, Excel, zip or gzip file.")
+        raise NoTable(f"{data} holds no CSV, TSV, Parquet, Excel, zip or gzip file.")
     return files
 
 
@@ -150,7 +150,7 @@ def _read_file(path: Path, options: Options) -> list[Station]:
         except NoTable as error:
             skipped[source.name] = str(error)
     if not tables:
-        raise ValueError(next(iter(skipped.values()), f"{path} holds no table."))
+        raise NoTable(next(iter(skipped.values()), f"{path} holds no table."))
     stations = [station for table in tables for station in table]
     for station in stations:
         station.fallback = stem(path.name) if len(tables) == 1 else station.fallback

@@ -1,0 +1,41 @@
+"""Rain is the default task, so pictures, sound or texts reach its reader when `task` is unset."""
+
+import itertools
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from fslkit._support.tables.sources import NoTable
+
+MOST_LOOKED_AT = 500  # files of a folder
+_FILES = {
+    "images": r"\.(jpe?g|png|bmp|gif|tiff?|webp|ppm|npz)$|idx\d-ubyte|cifar|_batch.*\.bin$",
+    "speech": r"\.(wav|flac|mp3|ogg|opus)$",
+}
+_HOLDS = {"images": "pictures", "speech": "sound"}
+
+
+def _task_by_name(path: Path) -> str | None:
+    name = path.name.lower()
+    return next((task for task, pattern in _FILES.items() if re.search(pattern, name)), None)
+
+
+def with_task_advice(error: ValueError, data: Any) -> ValueError:
+    """The reader's error, led by the task that would suit `data` if it seems to be no weather."""
+    if isinstance(data, str | os.PathLike):
+        path = Path(data).expanduser()
+        inside = itertools.islice(path.rglob("[!.]*"), MOST_LOOKED_AT) if path.is_dir() else [path]
+        tasks = Counter(_task_by_name(file) for file in inside if file.is_file())
+        if task := next((task for task in _FILES if 2 * tasks[task] > tasks.total()), None):
+            return ValueError(
+                f'{data} holds {_HOLDS[task]}, but the task is rain. Set task="{task}" '
+                f"(--task {task})."
+            )
+    if isinstance(error, NoTable):
+        return ValueError(
+            'The task is rain, and this does not read as weather. For texts, set task="text" '
+            f'(--task text), and for another table task="table". If it is weather: {error}'
+        )
+    return error

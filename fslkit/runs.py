@@ -42,7 +42,7 @@ class _OnFirstUse:
 class Run:
     """A run folder's contents. `fslkit.train` returns one, and `load_run` opens one from disk.
 
-    The four tables are pandas DataFrames. docs/formats.md lists all their columns, and all the keys
+    The four tables are pandas DataFrames. docs/results.md lists all their columns, and all the keys
     of the summary.
 
     Attributes:

@@ -32,10 +32,10 @@ OPENING = """\
 
 <!-- Written by scripts/settings_page.py. Change fslkit/settings/, and run that. -->
 
-A setting has one name as a Python keyword, a flag, a TOML key and a papermill parameter. A preset
-overrides a default, a file overrides a preset, and a keyword or flag overrides a file. An unknown
-name is an error that suggests the nearest. A settings file may be up to 1 MB. A task or method
-of yours can [declare more](your-own.md#settings-of-your-own).
+A setting has the same name as a Python keyword, a flag, a TOML key and a notebook's parameter. A
+*preset* is a bundle of settings that replaces the defaults. A settings file, of up to 1 MB,
+overrides the preset, and a keyword or flag overrides the file. Your own code can
+[declare more settings](your-own.md#settings-of-your-own).
 
 <!-- file: mine.toml -->
 ```toml
@@ -46,10 +46,6 @@ epochs = 10
 ```sh
 fslkit train --config mine.toml --epochs 1
 ```
-
-Every run folder has a `settings.toml` that works as such a file. A resumed run takes each setting
-that you do not give from there, and says which of those differ from the defaults. Only `plugins`,
-`ray_address` and Python objects have to be given again.
 """
 
 

@@ -125,7 +125,8 @@ def draw_federation(clients: pd.DataFrame, run: Run, status: str) -> Figure:
         for axes, column in zip(bottom.subplots(1, 3, sharey=True), panels, strict=True):
             axes.barh(range(len(shown)), shown[column].astype(float), color=colours)
             axes.set_yticks(range(len(shown)), [name[:24] for name in shown["client"]], size=8)
-            axes.set(title=panels[column], ylim=(max(len(shown), 1) - 0.4, -0.6), xlim=(0, None))
+            axes.set(title=panels[column], ylim=(max(len(shown), 1) - 0.4, -0.6))
+            axes.set_xlim(0, max(axes.get_xlim()[1], 1))  # whole numbers, even with no clients
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
             axes.xaxis.set_major_formatter(EngFormatter())
             axes.grid(False, axis="y")

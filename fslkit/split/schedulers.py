@@ -159,8 +159,14 @@ LADDER = (
 class AdaptiveScheduler:
     """Walks a ladder of ever smaller codecs: down at once, and up one rung at a time.
 
-    It fits round trip = latency + bytes / bandwidth to the client's own exchanges.
-    `ladder` holds a (Choice, size, tolerance) for each rung, as docs/links.md describes.
+    It fits round trip = latency + bytes / bandwidth to the client's last 66 exchanges, and starts
+    afresh when one takes twice or half the predicted time.
+
+    `ladder` holds a (Choice, size, tolerance) for each rung, with the size as a share of float32's
+    bytes. It takes the first rung on which the time for bytes, divided by that for latency and
+    arithmetic, is within the tolerance. It climbs only after ten exchanges, and only to a rung that
+    would use under 0.3 of its tolerance. Each step down makes that wait eight times longer, until
+    the link changes, so that noise cannot make it flap.
 
     >>> fast = Exchange(round_trip_ms=20, bytes_up=16_000, compute_ms=10)
     >>> slow, scheduler = Exchange(round_trip_ms=900, bytes_up=160_000), AdaptiveScheduler()

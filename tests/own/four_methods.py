@@ -1,4 +1,4 @@
-"""A plugin that uses only what docs/your-own.md describes: a task, and four methods."""
+"""A plugin that uses only what docs/own-method.md describes: a task, and four methods."""
 
 import torch
 from torch import nn

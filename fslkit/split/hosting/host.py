@@ -1,4 +1,4 @@
-"""What a host tells its devices, and how it answers them. docs/wire.md has the conversation."""
+"""What a host tells its devices, and how it answers them. proto/fsl.proto has the conversation."""
 
 import copy
 import threading

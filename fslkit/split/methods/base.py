@@ -1,6 +1,6 @@
 """What a method is: both ends of a step, and what happens around a round.
 
-docs/your-own.md walks through it. The built-in methods beside this file use nothing else.
+docs/own-method.md walks through it. The built-in methods beside this file use nothing else.
 """
 
 import difflib

@@ -214,6 +214,8 @@ def test_a_student_works_through_it(name, tmp_path):
         assert status == wanted, f"{mistake} {text}"
     for (_, text), wrong in zip(found[3 * count :], mistakes, strict=True):
         assert wrong["says"] in text.partition("\nHint:")[0], wrong["mistake"]
+    sweeps = list(tmp_path.glob("runs/*/*/results.csv"))
+    assert len(sweeps) <= 1, "A sweep must go on in its folder. Give run_folder latest=True."
     assert not list(tmp_path.glob("runs/20??????-*")), "Give out=lab.run_folder(purpose)."
 
 

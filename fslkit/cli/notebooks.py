@@ -151,7 +151,7 @@ def lessons(
     html
         In place of notebooks, write the lessons, docs and API reference as one offline site.
     overwrite
-        Replace files that were changed since they were written.
+        Replace files that differ from the shipped ones.
     fetch_models
         Download Whisper, MiniLM and the GPT-2 tokenizer into the Hugging Face cache.
     """

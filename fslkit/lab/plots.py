@@ -75,8 +75,8 @@ def _precision_recall(axes: Axes, rained: pd.Series, probability: pd.Series) -> 
     from sklearn.metrics import average_precision_score, precision_recall_curve
 
     axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02))
-    if not rained.any():
-        axes.set_title("No rain in the test windows")
+    if rained.all() or not rained.any():
+        axes.set_title(f"{'Only' if rained.any() else 'No'} rain in the test windows")
         return
     precision, recall, _ = precision_recall_curve(rained, probability)
     axes.plot(recall, precision, drawstyle="steps-post", label="model")

@@ -21,6 +21,8 @@ function render({ model, el }) {
       model.send(message, undefined, buffers);
     });
 
+  model.on("change:replaced", () => (status.textContent = "")); // a typed path took its place
+
   chooser.onchange = async () => {
     const files = [...chooser.files];
     if (!files.length) return;

@@ -30,6 +30,7 @@ def _uploader(accept: str) -> Any:
     class Uploader(anywidget.AnyWidget):  # type: ignore[name-defined]
         _esm = Path(__file__).with_name("upload.js").read_text(encoding="utf-8")
         accept = traitlets.Unicode().tag(sync=True)
+        replaced = traitlets.Int().tag(sync=True)
 
     return Uploader(accept=accept).add_class("fslkit-upload")
 
@@ -84,6 +85,7 @@ class Files:
         self._listeners.append(listener)
 
     def _changed(self, change: Any) -> None:
+        self._uploader.replaced += bool(self.path.value)
         for listener in self._listeners:
             listener(change)
 

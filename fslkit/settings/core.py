@@ -151,7 +151,9 @@ class CoreSettings(BaseModel):
     profiler_burst_ms: float = _setting(10.0, "The height of a burst.", ge=0)
     profiler_sleep_fraction: float = _setting(0.0, "The share of it that a client sleeps.", ge=0)
 
-    quorum: float = _setting(1.0, "The share of clients that can close a round.", gt=0, le=1)
+    quorum: float = _setting(
+        1.0, "The share of clients that can close a round. Under serve: 0.5.", gt=0, le=1
+    )
     grace_seconds: float = _setting(5.0, "How long a quorum waits for the rest.", ge=0)
     client_timeout: float = _setting(30.0, "Seconds of silence that drop a client.", gt=0)
     join_timeout: float = _setting(300.0, "Seconds that a server waits for clients.", gt=0)

@@ -89,7 +89,7 @@ JOIN_SETTINGS = (
 )
 # Settings that are gone, and that stored files still name.
 RETIRED = ("count_frames",)
-_SAMPLE_TASKS = {"fashion": "images", "banking": "text"} | dict.fromkeys(table.SAMPLES, "table")
+SAMPLE_TASKS = {"fashion": "images", "banking": "text"} | dict.fromkeys(table.SAMPLES, "table")
 
 Config = str | os.PathLike[str] | None
 
@@ -221,15 +221,16 @@ def _resolved(
 ) -> Settings:
     anyones = _names(given)
     for name in sources.keys() - anyones:
-        raise ValueError(sources[name] + unknown("setting", name, anyones, listing=False))
+        hint = " If a plugin declared it, give plugins again." if given.get("resume") else ""
+        raise ValueError(sources[name] + unknown("setting", name, anyones, listing=False) + hint)
     if (preset := given.get("preset")) == "none":
         preset = given["preset"] = None
     if preset is not None and str(preset) not in PRESETS:
         raise ValueError(unknown("preset", preset, PRESETS))
     if "task" not in given and speech.is_speech(given.get("data")):
         given["task"] = "speech"
-    if "task" not in given and isinstance(data := given.get("data"), str) and data in _SAMPLE_TASKS:
-        given["task"] = _SAMPLE_TASKS[data]
+    if "task" not in given and isinstance(data := given.get("data"), str) and data in SAMPLE_TASKS:
+        given["task"] = SAMPLE_TASKS[data]
     if isinstance(method := given.get("method"), str) and method not in names.known("method"):
         raise ValueError(sources["method"] + names.unknown_name("method", method))
     defaults = TASK_DEFAULTS.get(str(given.get("task")), {}) | own.defaults(given)

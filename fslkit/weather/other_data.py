@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fslkit._support.tables.sources import NoTable
+from fslkit.settings.resolve import SAMPLE_TASKS
 
 MOST_LOOKED_AT = 500  # files of a folder
 _FILES = {
@@ -22,8 +23,11 @@ def _task_by_name(path: Path) -> str | None:
     return next((task for task, pattern in _FILES.items() if re.search(pattern, name)), None)
 
 
-def with_task_advice(error: ValueError, data: Any) -> ValueError:
+def with_task_advice(error: Exception, data: Any) -> Exception:
     """The reader's error, led by the task that would suit `data` if it seems to be no weather."""
+    if isinstance(data, str) and data in SAMPLE_TASKS:  # as when a client joins a server of rain
+        own = SAMPLE_TASKS[data]
+        return ValueError(f"The sample {data} needs --task {own}, but the run's task is rain.")
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
         inside = itertools.islice(path.rglob("[!.]*"), MOST_LOOKED_AT) if path.is_dir() else [path]

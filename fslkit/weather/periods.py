@@ -13,6 +13,7 @@ import pandas as pd
 
 from fslkit.settings import Settings
 from fslkit.weather import windows
+from fslkit.weather.stations.names import ask_for_column
 
 HELD_OUT = 0.15  # of the hours, for validation and again for the test
 OWN = "own"  # as `test_from`: each station holds out the end of its own hours
@@ -134,9 +135,7 @@ def _refusal(
 
 def _observed_hours(name: str, frame: pd.DataFrame, settings: Settings) -> pd.Series:
     if "rain" not in frame:
-        raise ValueError(
-            f"Station {name!r} has no rain to learn from. Name its column with columns."
-        )
+        raise ValueError(f"Station {name!r} has no rain to learn from. {ask_for_column('rain')}")
     hours, needed = frame["time"][frame["rain"].notna()], settings.seq_len + settings.horizon
     if len(hours) < needed:
         raise ValueError(

@@ -66,18 +66,18 @@ class RainTask(Task):
             + settings.regression_loss_weight * regression
         )
 
-    def average_precision(self, outputs: Tensor, totals: Tensor) -> float:
-        if not (totals > self.cutoff).any():
-            raise ValueError("it never rains in these windows")
-        return average_precision_score(
-            (totals > self.cutoff).numpy(), read_outputs(outputs)[0].numpy()
-        )
-
-    def roc_auc(self, outputs: Tensor, totals: Tensor) -> float:
+    def _rainy(self, totals: Tensor) -> np.ndarray:
+        """A ranking means nothing unless there are windows of both kinds."""
         rainy = (totals > self.cutoff).numpy()
         if rainy.all() or not rainy.any():
             raise ValueError(f"it {'always' if rainy.any() else 'never'} rains in these windows")
-        return roc_auc_score(rainy, read_outputs(outputs)[0].numpy())
+        return rainy
+
+    def average_precision(self, outputs: Tensor, totals: Tensor) -> float:
+        return average_precision_score(self._rainy(totals), read_outputs(outputs)[0].numpy())
+
+    def roc_auc(self, outputs: Tensor, totals: Tensor) -> float:
+        return roc_auc_score(self._rainy(totals), read_outputs(outputs)[0].numpy())
 
     def pack_labels(self, labels: Tensor) -> bytes:
         return pack_totals(labels.numpy(force=True))
@@ -168,7 +168,7 @@ class RainTask(Task):
             ends = station.ends[chosen]
             rainy += (station.totals.numpy()[ends] > self.cutoff).tolist()
             last_hour += np.nan_to_num(station.frame["rain"].to_numpy()[ends]).tolist()
-        if not any(rainy):
+        if all(rainy) or not any(rainy):
             return {}
         persistence = average_precision_score(rainy, last_hour)
         return {"no_skill": float(np.mean(rainy)), "persistence": float(persistence)}
@@ -214,7 +214,7 @@ def rain_task(settings: Settings) -> RainTask:
         return task
     try:
         stations = load_stations(settings.data, **_reading(settings))
-    except ValueError as error:
+    except (ValueError, FileNotFoundError) as error:
         raise with_task_advice(error, settings.data) from None
     _refuse_files_by_use(list(stations), settings)
     splits, decided = split_stations(stations, settings)

@@ -107,6 +107,7 @@ def test_a_users_log_has_no_rain(train, toy):
     [
         ({"widht": 3}, "Unknown setting 'widht'. Did you mean 'width'"),
         ({"learning_rate": 0.1}, "'learning_rate'. Did you mean 'lr'"),
+        ({"beta": 1, "resume": True}, "If a plugin declared it, give plugins again"),
         ({"width": "wide"}, "Setting width='wide': should be a valid integer"),
         ({"method": "scald"}, "Did you mean 'scaled'"),
         ({"method": "scaled", "scale": float("nan")}, "Setting scale=nan"),

@@ -1,5 +1,7 @@
 """Data of another task, given with no `task`, is met with the task that would suit it."""
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import fslkit
@@ -26,3 +28,21 @@ def test_the_error_names_the_task(files, data, advice, tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=advice):
         fslkit.train(data=data)
+
+
+def test_so_does_that_for_another_tasks_sample():
+    with pytest.raises(ValueError, match="heart needs --task table, but the run's task is rain"):
+        fslkit.train(task="rain", data="heart")
+
+
+def test_a_running_total_is_named_and_never_scores(tmp_path):
+    rain = np.random.default_rng(0).choice([0, 0, 0, 2.0], 1500).cumsum()
+    hours = pd.DataFrame(
+        {"time": pd.date_range("2024-01-01", periods=1500, freq="h"), "rain": rain}
+    )
+    settings = {"data": hours, "features": ["rain"], "epochs": 1, "out": tmp_path / "run"}
+    with pytest.raises(ValueError, match="looks like a running total"):
+        fslkit.train(**settings)
+    summary = fslkit.train(**settings, units={"rain": "0.1 mm"}).summary
+    assert summary["average_precision"] is None and summary["baselines"] == {}
+    assert "always rains" in summary["undefined"]["average_precision"]

@@ -138,7 +138,7 @@ def dates(cells: pa.Array, order: str | None, at: Callable[[Any], str], notes: l
         if (differs := dated & (days[other] != chosen)).any():
             raise ValueError(
                 f"{example(differs)}, and no date in the file settles the order of day, month and "
-                f"year. Give date_order (--date-order): {' or '.join(map(repr, fitting))}."
+                f"year. Give {' or '.join(f'date_order={o!r}' for o in fitting)} (--date-order)."
             )
     if unordered.any():
         steps = np.diff(chosen[dated])

@@ -85,9 +85,10 @@ def find_unit(reading: str, text: str) -> Unit | None:
 
 def unit_error(reading: str, problem: str) -> ValueError:
     names = [unit.name for unit in _UNITS[reading]]
+    quoted = (f'"{name}"' for name in [*names, f"0.1 {names[0]}"])
     return ValueError(
         f'{problem} Give its unit with units={{"{reading}": ...}} (--units {reading}=...), '
-        f"one of: {', '.join(names)}, 0.1 {names[0]}."
+        f"one of: {', '.join(quoted)}."
     )
 
 

@@ -131,11 +131,18 @@ def read_values(table: Table, reading: str, unit: Unit, assumed: bool) -> np.nda
     values[codes] = values[faulty] = np.nan
     present = values[~np.isnan(values)]
     if len(faulty) > max(1, _FAULTY_SHARE * len(present)) or (len(faulty) and not len(present)):
+        steps = np.diff(present)  # they all fall if the rows run backwards
+        fewer, more = sorted([int((steps > 0).sum()), int((steps < 0).sum())])
+        if reading == "rain" and more >= max(8, 8 * fewer):
+            raise ValueError(
+                f"{name!r} keeps rising until it cannot be an hour's rain, so it looks like a "
+                "running total. Export the amount in each interval."
+            )
         raise unit_error(
             reading,
             f"{table.at(faulty[0])} has {raw[faulty[0]]:g} in {name!r}, one of "
             f"{count(len(faulty), 'value')} that cannot be {reading} in {unit.name}. "
-            "If they mark missing values, empty those cells.",
+            "They may be in another unit, or be marks for gaps, which you can empty.",
         )
     if assumed and len(present) and is_unusual(reading, present):
         seen = f"its values ({present.min():g} to {present.max():g}, median {np.median(present):g})"

@@ -12,7 +12,7 @@ import pandas as pd
 from fslkit._support.messages import unknown
 from fslkit.weather.stations.dates import DAY, offset_seconds
 
-_ASK_FOR_ZONE = 'Give timezone (--timezone), such as "Europe/Amsterdam", "UTC+01:00" or "UTC".'
+_ASK_FOR_ZONE = 'Give timezone (--timezone), as in timezone="Europe/Amsterdam" or "UTC+01:00".'
 # Marks that say something of the clock, but not where it is.
 _STANDARD = (
     r"lst|(local ?)?(standard|winter|normal) ?(time|zeit|tijd)|(no|without) (dst|daylight)|"

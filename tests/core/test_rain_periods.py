@@ -76,7 +76,7 @@ def test_dates_that_leave_a_station_out_are_refused_with_some_that_do_not(name):
     data = stations(SPANS[name])
     with pytest.raises(ValueError, match="Station 'b' has no window") as refusal:
         task_of(data, validation_from="2020-02-20", test_from="2020-03-01")
-    assert_sound(task_of(data, **dict(re.findall(r"(\w+)=(\S+T\d\d:\d\d)", str(refusal.value)))))
+    assert_sound(task_of(data, **dict(re.findall(r'(\w+)="(\S+T\d\d:\d\d)"', str(refusal.value)))))
 
 
 def test_stations_of_different_years_are_both_scored(train):

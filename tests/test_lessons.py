@@ -200,11 +200,12 @@ def test_a_student_works_through_it(name, tmp_path):
     first_answer = next(n for n, cell in enumerate(cells) if "BEGIN SOLUTION" in cell.source)
     visit = [*each_twice(code_cells(without_solutions(notebook))), *cells[first_answer:]]
     visit += [cell for wrong in mistakes for cell in with_mistake(notebook, wrong)]
+    last = [WORK_THE_PANELS, trials(name).get("afterwards", "")]
     for slipped, mistake in with_slips(notebook):
         visit, mistakes = [*visit, *slipped], [*mistakes, mistake]
     notebook.cells = [
         new_code_cell(cell.source, metadata={"tags": cell.metadata.get("tags", [])})
-        for cell in [*visit, new_code_cell(WORK_THE_PANELS)]
+        for cell in [*visit, *map(new_code_cell, last)]
     ]
     found = verdicts(run(notebook, tmp_path, quick=True))
 

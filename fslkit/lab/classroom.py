@@ -52,7 +52,6 @@ def _stop_button() -> Any:
 
     class Stop(anywidget.AnyWidget):  # type: ignore[name-defined]
         _esm = Path(__file__).with_name("stop.js").read_text(encoding="utf-8")
-        label = traitlets.Unicode().tag(sync=True)
         disabled = traitlets.Bool().tag(sync=True)
         waiting = traitlets.Bool().tag(sync=True)
 
@@ -85,7 +84,7 @@ class Classroom:
             self.line = line.strip()
             advice += f"\n{line}\nIn a terminal on this machine:"
         self._heading.value = _text(f"{advice}\n  {here}")
-        self._button.label, self._button.disabled = "Stop the server", False
+        self._button.disabled = False
         # On the kernel's own loop, since matplotlib must not draw on two threads at once.
         with suppress(RuntimeError):  # a script has no loop
             if self._drawing:

@@ -54,7 +54,8 @@ def begin(name: str, values: Mapping[str, Any]) -> None:
     """
     use_style()
     stored = None if os.environ.get(REFRESHING) else shipped(name)
-    if written := defaults(read_notebook(stored)) if stored else {}:
+    written = defaults(read_notebook(stored)) if stored else {}
+    if written:
         refuse_misspelt(parameter_cells(written), written, "parameter")
     _current.name = name
     _current.changed = [
@@ -91,10 +92,10 @@ def run_folder(purpose: str, *, latest: bool = False) -> str:
     """
     stem = re.sub(r"[^\w.]+", "-", purpose.lower())[:80].strip("-.") or "run"
     folder = Path("runs", _current.name)
-    numbered = re.compile(rf"{re.escape(stem)}(-\d+)?")
-    used = [found for path in folder.glob(f"{stem}*") if (found := numbered.fullmatch(path.name))]
-    if latest and used:
-        return str(folder / max(used, key=lambda found: (folder / found[0]).stat().st_mtime)[0])
+    if latest:
+        numbered = re.compile(rf"{re.escape(stem)}(-\d+)?")
+        if used := [path for path in folder.glob(f"{stem}*") if numbered.fullmatch(path.name)]:
+            return str(max(used, key=lambda path: path.stat().st_mtime))
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return str(next(folder / name for name in names if not (folder / name).exists()))
 

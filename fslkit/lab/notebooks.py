@@ -57,8 +57,9 @@ def find_notebook(name: str) -> Path:
     if Path(name).is_file():
         return Path(name)
     stem = name.removesuffix(".ipynb")
-    numbered = sorted(SHIPPED.glob(f"{stem:0>2}-*.ipynb")) if stem.isdigit() else []
-    if path := numbered[0] if numbered else shipped(stem):
+    if stem.isdigit() and (numbered := sorted(SHIPPED.glob(f"{stem:0>2}-*.ipynb"))):
+        return numbered[0]
+    if path := shipped(stem):
         return path
     raise ValueError(unknown("notebook", name, (path.stem for path in SHIPPED.glob("*.ipynb"))))
 

@@ -249,7 +249,7 @@ def plot_cuts(table: pd.DataFrame) -> Figure:
             bars = axes.bar(range(len(cuts)), cuts[column])
             line = axes.axhline(table.at["fedavg", column], color=ROLES["baseline"], linestyle="--")
             line.set_clip_on(False)  # it sends nothing in a step
-            axes.set_xticks(range(len(cuts)), map(str, cuts.index), parse_math=False)
+            axes.set_xticks(range(len(cuts)), map(str, cuts.index))
             axes.yaxis.set_major_formatter(EngFormatter(unit))
             axes.xaxis.grid(False)
             axes.set_title(title)

@@ -6,10 +6,10 @@ function render({ model, el }) {
   const kernel = model.widget_manager?.kernel; // JupyterLab has one; Colab does not
   const update = () => {
     const isDeaf = model.get("waiting") && !kernel;
-    button.textContent = isDeaf ? "Interrupt the kernel to stop the server" : model.get("label");
+    button.textContent = isDeaf ? "Interrupt the kernel to stop the server" : "Stop the server";
     button.disabled = model.get("disabled") || isDeaf;
   };
-  for (const name of ["label", "disabled", "waiting"]) model.on(`change:${name}`, update);
+  for (const name of ["disabled", "waiting"]) model.on(`change:${name}`, update);
   button.onclick = () => {
     button.disabled = true;
     model.send("stop");

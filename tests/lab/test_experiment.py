@@ -11,6 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
+from fslkit import lab
 from fslkit.lab.notebooks import SHIPPED, read_notebook
 
 TINY = {"epochs": 1, "local_steps": 1, "hidden_size": 8, "validation_windows": 64, "threads": 1}
@@ -77,6 +78,12 @@ def test_so_is_one_in_a_cell_of_its_own_until_it_is_corrected(shell):
         with pytest.raises(ValueError, match="'codex'. Did you mean 'codec'"):
             run(shell, [*typed, train])
     assert run(shell, [TYPED, "codec = 'int8'", train])["run"].settings.codec == "int8"
+
+
+def test_an_earlier_experiment_in_the_kernel_leaves_nothing_behind(shell):
+    run(shell, cells("epoch = 1", codex="int8", rho=2), until="fslkit.train")
+    names = run(shell, cells("_half = 2\nepochs = 2 * _half"), until="fslkit.train")
+    assert lab.given_settings(names) == {"epochs": 4}
 
 
 def test_the_training_cell_takes_what_the_parameters_cell_says_now(shell):

@@ -13,14 +13,12 @@ from safetensors.torch import save
 from tqdm.auto import tqdm
 
 from fslkit._store.outputs import check_output
+from fslkit._support.endings import READABLE_SOUND, SOUND
 from fslkit._support.files import replacing
 from fslkit.audio.extractor import AudioFeatureExtractor, feature_extractor_of
 from fslkit.audio.waveform import chunk_audio, load_audio
 
 FORMAT_VERSION = "1"
-READABLE = ".wav .wave .flac .mp3 .ogg .oga .opus .aif .aiff .aifc .au .caf .w64 .rf64 .sph"
-# These are tried too, so that they are reported as unreadable and not passed over in silence.
-SUFFIXES = {*READABLE.split(), ".m4a", ".aac", ".wma", ".webm", ".amr", ".mp4"}
 SETTINGS = "feature_size sampling_rate n_fft hop_length chunk_length dither padding_value"
 
 
@@ -80,10 +78,12 @@ def find_audio(path: Path, report: Report) -> tuple[Path, list[str]]:
         names += [
             os.path.relpath(os.path.join(folder, name), path)
             for name in files
-            if os.path.splitext(name)[1].lower() in SUFFIXES and not name.startswith(".")
+            if os.path.splitext(name)[1].lower() in SOUND and not name.startswith(".")
         ]
     if not names:
-        raise ValueError(f"There is no audio under {path}: no name ends in any of {READABLE}.")
+        raise ValueError(
+            f"There is no audio under {path}: no name ends in any of {READABLE_SOUND}."
+        )
     return path, sorted(names)
 
 

@@ -7,20 +7,20 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from fslkit._support.endings import PICTURES, SOUND
 from fslkit._support.tables.sources import NoTable
 from fslkit.settings.resolve import SAMPLE_TASKS
 
 MOST_LOOKED_AT = 500  # files of a folder
-_FILES = {
-    "images": r"\.(jpe?g|png|bmp|gif|tiff?|webp|ppm|npz)$|idx\d-ubyte|cifar|_batch.*\.bin$",
-    "speech": r"\.(wav|flac|mp3|ogg|opus)$",
-}
+_PACKED_PICTURES = re.compile(r"\.npz$|idx\d-ubyte|cifar|_batch.*\.bin$")
 _HOLDS = {"images": "pictures", "speech": "sound"}
 
 
 def _task_by_name(path: Path) -> str | None:
     name = path.name.lower()
-    return next((task for task, pattern in _FILES.items() if re.search(pattern, name)), None)
+    if name.endswith(PICTURES) or _PACKED_PICTURES.search(name):
+        return "images"
+    return "speech" if name.endswith(SOUND) else None
 
 
 def with_task_advice(error: Exception, data: Any) -> Exception:
@@ -32,7 +32,7 @@ def with_task_advice(error: Exception, data: Any) -> Exception:
         path = Path(data).expanduser()
         inside = itertools.islice(path.rglob("[!.]*"), MOST_LOOKED_AT) if path.is_dir() else [path]
         tasks = Counter(_task_by_name(file) for file in inside if file.is_file())
-        if task := next((task for task in _FILES if 2 * tasks[task] > tasks.total()), None):
+        if task := next((task for task in _HOLDS if 2 * tasks[task] > tasks.total()), None):
             return ValueError(
                 f'{data} holds {_HOLDS[task]}, but the task is rain. Set task="{task}" '
                 f"(--task {task})."

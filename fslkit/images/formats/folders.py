@@ -8,15 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from fslkit._support.classes import class_name
+from fslkit._support.endings import PICTURES
 from fslkit._support.held_out import phase_of
 from fslkit._support.messages import encodable
 from fslkit.images.formats.found import Found, Part, not_read
 from fslkit.images.formats.listings import read_listings
 from fslkit.settings import Settings
 
-READABLE = ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm"
-# These are tried too, so that a phone's photos are reported as unreadable and not passed over.
-SUFFIXES = {*READABLE.split(), ".heic", ".heif", ".avif"}
 LITTER = ("thumbs.db", "desktop.ini", "__macosx", "credit.json")
 NO_CLASS = re.compile(r"images?|imgs?|pictures|photos|data|all|unknown|unlabell?ed", re.IGNORECASE)
 
@@ -25,7 +23,7 @@ Phases = dict[str, str | None]  # of the folders at the top
 
 
 def is_picture(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in PICTURES
 
 
 def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -4,7 +4,6 @@ All of it is fitted on training rows, is small, and holds no row. So clients can
 columns to a server, which merges them, and the model file can carry them to `predict`.
 """
 
-import difflib
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
@@ -14,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from fslkit._support.classes import MAX_CLASSES, class_name
+from fslkit._support.messages import nearest
 from fslkit._support.tables import Table
 from fslkit._support.tables.table import GAPS, as_text, both_marks, distinct, plain_name
 
@@ -201,8 +201,8 @@ def all_merged(by_source: Sequence[tuple[str, Sequence[Column]]]) -> list[Column
 
 def find(table: Table, name: str, advice: str = "") -> str:
     if (found := table.find(name)) is None:
-        nearest = difflib.get_close_matches(name, table.columns, 1)
-        listed = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {table.columns[:30]}."
+        meant = nearest(name, table.columns, 0.6)
+        listed = f"Did you mean {meant!r}?" if meant else f"It has {table.columns[:30]}."
         raise ValueError(f"{table.path} has no column {name!r}. {listed} {advice}".strip())
     return found
 

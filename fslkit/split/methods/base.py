@@ -3,7 +3,6 @@
 docs/own-method.md walks through it. The built-in methods beside this file use nothing else.
 """
 
-import difflib
 import inspect
 from collections.abc import Generator
 from types import CodeType
@@ -11,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fslkit._support.messages import nearest
 from fslkit.split.methods.ends import ClientEnd, End, ServerEnd
 from fslkit.split.methods.messages import Message, Upload
 from fslkit.split.model.cost import Cost
@@ -187,9 +187,9 @@ def misspelt_hooks(method: type[Method]) -> list[str]:
     used = {name for function in functions for name in _names_in(function.__code__)}
     found = []
     for name in sorted(own.keys() - {*HOOKS, *used}):
-        close = difflib.get_close_matches(name, HOOKS, 1, cutoff=0.8)
+        close = nearest(name, HOOKS, 0.8)
         if not name.startswith("_") and (close or _takes_an_end(own[name])):
-            advice = f"Did you mean {close[0]}?" if close else "help(Method) lists the hooks."
+            advice = f"Did you mean {close}?" if close else "help(Method) lists the hooks."
             found.append(f"nothing uses its {name}. {advice}")
     return found
 

@@ -1,6 +1,7 @@
 import json
 import pkgutil
 import re
+import shlex
 import subprocess
 import sys
 import warnings
@@ -20,6 +21,20 @@ def test_every_command_file_is_registered():
     assert {name for name in modules if not name.startswith("_")} - {"flags", "report"} == {
         module for module, _ in COMMANDS.values()
     }
+
+
+def test_the_advice_after_ctrl_c_goes_on_with_the_run(capsys, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    words = ["train", "--epochs", "1", "--local-steps", "1", "--hidden-size", "8"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr("fslkit.api.finish_run", interrupt)
+        main(words)
+    (folder,) = Path("runs").iterdir()
+    assert fslkit.load_run(folder).status == "interrupted"
+    main([*words, *shlex.split(re.search(r"Stopped.*\((--.*)\)", capsys.readouterr().err)[1])])
+    assert [fslkit.load_run(path).status for path in Path("runs").iterdir()] == ["finished"]
 
 
 def test_help_imports_nothing_heavy():

@@ -64,6 +64,11 @@ def running(coordinator: Coordinator, **shown: Any) -> Iterator[Checkpoint | Non
             with suppress(OSError):  # a full disk must not hide the first error
                 coordinator.write_logs()
                 writer.mark("failed" if isinstance(error, Exception) else "interrupted")
+            if isinstance(error, KeyboardInterrupt):  # nothing has shown a new folder's name yet
+                error.add_note(
+                    f"Stopped. To go on, run it again with out={str(writer.path)!r}, resume=True "
+                    f"({commands.command('--out', writer.path, '--resume')})."
+                )
             raise
         finally:
             torch.set_num_threads(threads_before)

@@ -40,6 +40,7 @@ def _app(words: list[str]) -> App:
         help="A course and a laboratory for federated split learning.",
         help_format="markdown",
         result_action="return_value",
+        suppress_keyboard_interrupt=False,
     )
     for name, (module, summary) in COMMANDS.items():
         if [name] == words[:1]:
@@ -71,6 +72,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # the reader has seen enough, as in `fslkit predict ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(1) from None
+    except KeyboardInterrupt as stop:
+        for note in getattr(stop, "__notes__", ()):
+            print(note, file=sys.stderr)
+        raise SystemExit(130) from None
     except Exception as error:
         if os.environ.get("FSLKIT_DEBUG"):
             raise

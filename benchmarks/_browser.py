@@ -75,6 +75,7 @@ def jupyter_lab(folder, **variables):
             [sys.executable, "-m", "jupyterlab", *options],
             cwd=folder,
             env={**os.environ, **variables, "JUPYTER_TOKEN": token},
+            stdout=output,  # with no terminal of its own, JupyterLab opens login shells
             stderr=output,
         )
     try:

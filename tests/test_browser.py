@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import time
 from pathlib import Path
 
 import nbformat
@@ -20,6 +21,8 @@ from _browser import (
 )
 from _federation import free_port
 from playwright.sync_api import expect
+
+from fslkit import load_run
 
 KIT = [
     "import hashlib\nfrom matplotlib.figure import Figure\nfrom fslkit import lab",
@@ -97,6 +100,28 @@ def test_widgets_work_and_leave_a_picture_when_reopened(tmp_path):
         assert page.get_by_text("model not found").locator("visible=true").count() == 0
         assert (advice.count(), pictures.count()) == (3, 1)
         screenshot(page, "reopened")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a login shell")
+def test_the_join_line_works_in_a_terminal_that_forgets_the_environment(tmp_path):
+    serve = "from fslkit import lab\nserver = lab.serve(port=0, clients=1, epochs=1, out='class')"
+    code = [nbformat.v4.new_code_cell(serve)]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), tmp_path / "lesson.ipynb")
+    (tmp_path / ".bash_profile").write_text("PATH=/bin; touch ~/logged-in")
+    variables = {"HOME": str(tmp_path), "SHELL": "/bin/bash", "OMP_NUM_THREADS": "1"}
+    with jupyter_lab(tmp_path, **variables) as address, browser_page() as page:
+        _, (server,) = run_all(page, address, code)
+        line = server.locator("pre", has_text="join --server").inner_text().splitlines()[-1]
+        page.evaluate("window.jupyterapp.commands.execute('terminal:create-new').then(() => {})")
+        page.locator(".jp-Terminal").click()
+        page.keyboard.type(f"{line} --shard 1/3\n")
+        deadline = time.monotonic() + 120
+        while not (tmp_path / "class" / "summary.json").exists() and time.monotonic() < deadline:
+            page.wait_for_timeout(500)
+        screenshot(page, "terminal")
+    assert load_run(tmp_path / "class").summary["epochs"] == 1
+    assert (tmp_path / "logged-in").exists()
 
 
 def test_a_server_can_be_replaced_and_stopped_and_a_button_works_once(tmp_path):

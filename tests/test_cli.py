@@ -23,10 +23,11 @@ def test_every_command_file_is_registered():
     }
 
 
-def test_the_advice_after_ctrl_c_goes_on_with_the_run(capsys, monkeypatch):
+def test_the_advice_after_ctrl_c_goes_on_with_the_run(capsys, monkeypatch, tmp_path):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
+    monkeypatch.chdir(tmp_path)
     words = ["train", "--epochs", "1", "--local-steps", "1", "--hidden-size", "8"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
         patch.setattr("fslkit.api.finish_run", interrupt)

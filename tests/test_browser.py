@@ -42,6 +42,14 @@ def screenshot(target, name):
         target.screenshot(path=Path(folder, f"{name}.png"))
 
 
+def write_cells(sources, folder):
+    """As `write_lesson`, for a notebook of these code cells."""
+    code = [nbformat.v4.new_code_cell(source) for source in sources]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), folder / "lesson.ipynb")
+    return code
+
+
 def work(panel):
     """Every move must change the result. Behind a button, it does so on the next press."""
     if button := button_of(panel):
@@ -68,9 +76,7 @@ def test_lesson_runs_and_every_widget_answers(name, tmp_path, request):
 
 
 def test_widgets_work_and_leave_a_picture_when_reopened(tmp_path):
-    code = [nbformat.v4.new_code_cell(source) for source in KIT]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), tmp_path / "lesson.ipynb")
+    code = write_cells(KIT, tmp_path)
     large = tmp_path / "long walk.wav"
     large.write_bytes(random.Random(0).randbytes(12_000_000))
     expect.set_options(timeout=60_000)
@@ -105,9 +111,7 @@ def test_widgets_work_and_leave_a_picture_when_reopened(tmp_path):
 @pytest.mark.skipif(os.name != "posix", reason="a login shell")
 def test_the_join_line_works_in_a_terminal_that_forgets_the_environment(tmp_path):
     serve = "from fslkit import lab\nserver = lab.serve(port=0, clients=1, epochs=1, out='class')"
-    code = [nbformat.v4.new_code_cell(serve)]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), tmp_path / "lesson.ipynb")
+    code = write_cells([serve], tmp_path)
     (tmp_path / ".bash_profile").write_text("PATH=/bin; touch ~/logged-in")
     variables = {"HOME": str(tmp_path), "SHELL": "/bin/bash", "OMP_NUM_THREADS": "1"}
     with jupyter_lab(tmp_path, **variables) as address, browser_page() as page:
@@ -135,9 +139,7 @@ def work(progress):
     return f"press {len(presses)}"
 lab.on_button(work, alt="A count.", label="Train")"""
     serve = f"server = lab.serve(port={free_port()}, clients=%d)"
-    code = [nbformat.v4.new_code_cell(source) for source in (slow, serve % 2, "pass")]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), tmp_path / "lesson.ipynb")
+    code = write_cells([slow, serve % 2, "pass"], tmp_path)
     expect.set_options(timeout=60_000)
 
     def edit_and_run(place, source):

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from fslkit._support.messages import require
 from fslkit.lab.lesson import run_folder
-from fslkit.lab.style import COLOURS, image_tag, notice, png
+from fslkit.lab.style import COLOURS, image_tag, in_notebook, notice, png
 from fslkit.lab.watching import ALT, NOT_READY, REDRAW_SECONDS, draw_federation, look_at
 from fslkit.lab.widgets import show_live
 
@@ -30,10 +30,6 @@ _servers: list[Classroom] = []
 
 def _text(lines: str) -> str:
     return f'<pre style="white-space: pre-wrap; line-height: 1.4">{html.escape(lines)}</pre>'
-
-
-def _in_notebook() -> bool:
-    return require("IPython", "lab").get_ipython() is not None
 
 
 def _folder(options: dict[str, Any]) -> str:
@@ -133,7 +129,7 @@ class Classroom:
             return self._outcome.result(timeout)
         except KeyboardInterrupt:
             run = self.stop()
-            if not _in_notebook():
+            if not in_notebook():
                 raise
             return run
         finally:
@@ -158,7 +154,7 @@ class Classroom:
             if self._options.get(name) != options.get(name)
         )
         problem = f"No new server was started, as an earlier one is still running, with {changes}."
-        if not _in_notebook():
+        if not in_notebook():
             raise RuntimeError(f"{problem} Call its stop(), or give another port and out.")
         widgets = require("ipywidgets", "lab")
         note = widgets.HTML(notice(problem, COLOURS["orange"])["text/html"])

@@ -96,9 +96,13 @@ def notice(text: str, colour: str) -> dict[str, Any]:
     return {"text/html": f'<div style="{style}">{html.escape(text)}</div>', "text/plain": text}
 
 
+def in_notebook() -> bool:
+    return require("IPython", "lab").get_ipython() is not None
+
+
 def publish(data: dict[str, Any], metadata: dict[str, Any], **options: Any) -> None:
     """Show a notebook output, or print its plain text where no IPython shell is running."""
-    if require("IPython", "lab").get_ipython() is None:
+    if not in_notebook():
         print(data["text/plain"])
     else:
         require("IPython.display", "lab").display(data, metadata=metadata, raw=True, **options)

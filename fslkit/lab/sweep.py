@@ -18,11 +18,11 @@ import filelock
 
 from fslkit._store.folder import CHECKPOINT, MARKER, Damaged, status_of, stored_settings, version_of
 from fslkit._support.files import as_spreadsheet_text, write_text
-from fslkit._support.messages import require
 from fslkit.lab.grid import FOLDER_VERSION, Trial, plan
 from fslkit.lab.hosts import RayCluster, ThisMachine
 from fslkit.lab.lesson import progress
 from fslkit.lab.notebooks import IDLE_KERNELS, import_the_runner, stop_kernel
+from fslkit.lab.style import in_notebook
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -103,7 +103,7 @@ def _counting(folders: list[Path]) -> Iterable[Path]:
     """The course's bar in a notebook, and tqdm's in a terminal."""
     from tqdm import tqdm
 
-    if require("IPython", "lab").get_ipython():
+    if in_notebook():
         return progress(folders, "Sweeping")
     return tqdm(folders, unit="run")
 

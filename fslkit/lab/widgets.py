@@ -13,7 +13,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fslkit._support.messages import require, unknown
-from fslkit.lab.style import figure_output, publish
+from fslkit.lab.style import figure_output, in_notebook, publish
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 RUN_THE_CELL = "To use the controls, open this notebook in Jupyter and run it from the top."
@@ -197,7 +197,7 @@ def show_live(children: list[Any], data: dict[str, Any], metadata: dict[str, Any
     # Written out, as ipywidgets 7 has no method that returns it.
     view = {"version_major": 2, "version_minor": 0, "model_id": box.model_id}
     page = data.get("text/html") or f"<p>{html.escape(data['text/plain'])}</p>"
-    if require("IPython", "lab").get_ipython() is None:
+    if not in_notebook():
         return publish(data, metadata)
     publish({WIDGET: view, "text/plain": ""}, {})
     publish(data | {"text/html": f'<div class="fslkit-still {name}">{page}</div>'}, metadata)
